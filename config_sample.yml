@@ -72,6 +72,9 @@ model:
   # device), or auto for the first of these that suits the machine.
   kernel: auto
 
+  # Quantise an FP16 or BF16 model as it loads: int8 (also called eetq), fp8, nf4 or fp4.
+  # quantize: nf4
+
   # The context in tokens, prompt and reply together. Unset or -1: the model's own, reduced if
   # memory is short.
   # max_seq_len: 8192
@@ -129,27 +132,23 @@ model:
   vision: false
 
   # Set enable_thinking for the chat template in every request.
-  # No effect: the template's own default applies.
   force_enable_thinking: false
 
-  # Move a chat reply's reasoning from content to reasoning_content.
-  # No effect: reasoning stays in the reply's content.
-  reasoning: false
+  # Move a chat reply's reasoning from content to reasoning_content. Unset: if the template uses
+  # thinking tags.
+  # reasoning: false
 
   # The text that opens the reasoning.
-  # No effect: reasoning stays in the reply's content.
   reasoning_start_token: <think>
 
   # The text that closes the reasoning.
-  # No effect: reasoning stays in the reply's content.
   reasoning_end_token: </think>
 
   # Text to drop from the start of the reasoning.
-  # No effect: reasoning stays in the reply's content.
   # reasoning_suppress_header: thought
 
-  # The syntax in which the model writes tool calls.
-  # No effect: tool calls stay in the reply's content.
+  # The syntax in which the model writes tool calls, as docs/agents.md names it. Unset: the one that
+  # the template shows.
   # tool_format: mistral
 
 draft_model:
@@ -184,24 +183,30 @@ draft_model:
 
 lora:
   # The folder that holds a folder for each adapter.
-  # No effect: no adapter is loaded.
   lora_dir: loras
 
   # Adapters to apply to every request, each with a name and a scaling.
-  # No effect: no adapter is loaded.
   # loras: [{name: pirate, scaling: 1.0}]
+
+  # How many adapters stay in memory for requests that name one. A request for one more waits until
+  # another is out of use.
+  max_loaded_loras: 8
+
+  # MiB of GPU memory to keep for adapters, beyond what loras needs. They also use whatever the
+  # model leaves free.
+  lora_reserve: 0.0
+
+  # Let a request name an adapter on the Hugging Face Hub, which is downloaded to lora_dir.
+  download_loras: false
 
 embeddings:
   # The folder that holds a folder for each embedding model.
-  # No effect: no embedding model is loaded.
   embedding_model_dir: models
 
   # Where the embedding model runs: cpu, cuda or auto.
-  # No effect: no embedding model is loaded.
   embeddings_device: cpu
 
   # The embedding model to load at the start.
-  # No effect: no embedding model is loaded.
   # embedding_model_name: all-MiniLM-L6-v2
 
 sampling:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from common.adapters import AdapterSlot
 from common.sampling import SamplerSettings
 
 LogprobsMode = Literal["raw", "processed"]
@@ -33,6 +34,7 @@ class GenerationRequest:
     # If it is set, an overlong prompt is cut in the same way rather than refused.
     generate_window: int | None = None
     speculative_ngram: bool = False  # look guesses up in the context, if there is no draft model
+    adapter: AdapterSlot | None = None
 
 
 class Score(NamedTuple):

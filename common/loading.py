@@ -6,6 +6,7 @@ from typing import Literal
 
 KernelChoice = Literal["auto", "cuda", "exllamav2", "torch"]
 CacheMode = Literal["FP16", "Q8", "Q6", "Q4"]
+Quantisation = Literal["int8", "fp8", "nf4", "fp4"]
 MOST_DRAFT_TOKENS = 15  # with the token before them, they fill a page
 
 
@@ -46,6 +47,9 @@ class LoadOptions:
     autosplit_reserve: tuple[float, ...] = (96,)  # MiB that an automatic split leaves on each GPU
     cache_mode: CacheMode = "FP16"
     speculation: Speculation = Speculation()
+    quantize: Quantisation | None = None  # applied to an unquantised model as it loads
+    adapter_slots: int = 8  # how many adapters the worker can hold at once
+    adapter_reserve: int = 0  # bytes that the memory plan keeps for them
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -32,6 +33,13 @@ class Failure(NamedTuple):
 
     def response(self, headers: Mapping[str, str] | None = None) -> Response:
         return Response(to_json(self.body()), self.status, headers, "application/json")
+
+
+class DialectRoute(APIRoute):
+    """The route class of a dialect whose clients expect failures in a shape of its own."""
+
+    def refusal(self, failure: Failure, headers: Mapping[str, str] | None) -> Response:
+        raise NotImplementedError
 
 
 @contextmanager
@@ -66,7 +74,10 @@ def describe(error: Exception, send_tracebacks: bool) -> Failure:
 
 def handle_errors(app: FastAPI, send_tracebacks: bool) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        return describe(error, send_tracebacks).response(getattr(error, "headers", None))
+        failure, headers = describe(error, send_tracebacks), getattr(error, "headers", None)
+        if isinstance(route := request.scope.get("route"), DialectRoute):
+            return route.refusal(failure, headers)
+        return failure.response(headers)
 
     async def name_the_route(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)

@@ -25,7 +25,7 @@ class Branch(Context):
     """A job's prompt and reply; or under CFG, its negative prompt and the same reply."""
 
     def __init__(self, job: "Job", tokens: Iterable[int]) -> None:
-        super().__init__(tokens)
+        super().__init__(tokens, job.request.adapter)
         self.job = job
         self.hidden: Tensor | None = None  # its newest final state, while the other catches up
 

@@ -6,13 +6,15 @@ from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 from backends.engine.pages import PAGE_SIZE, PagePool, page_digest, pages_for
+from common.adapters import AdapterSlot
 
 
 class Context:
     """The tokens that a model attends to, and the pages that hold their keys and values."""
 
-    def __init__(self, tokens: Iterable[int]) -> None:
+    def __init__(self, tokens: Iterable[int], adapter: AdapterSlot | None = None) -> None:
         self.tokens = array("i", tokens)
+        self.adapter = adapter
         self.limit = len(self.tokens)  # no token beyond this many needs computing
         self.stale = False  # its pages no longer match its tokens, and it must be restarted
         self.computed = 0  # tokens that are in the pages, or on their way in a launched step
@@ -42,9 +44,10 @@ class Context:
         self.tokens, self._digests, self.stale = array("i", tokens), [], True
 
     def digests(self, start: int, end: int) -> list[bytes]:
+        root = self.adapter.digest if self.adapter else b""
         for page in range(len(self._digests), end):
             tokens = self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE]
-            self._digests.append(page_digest(self._digests[-1] if page else b"", tokens))
+            self._digests.append(page_digest(self._digests[-1] if page else root, tokens))
         return self._digests[start:end]
 
 

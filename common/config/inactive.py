@@ -16,14 +16,7 @@ _INSTEAD = {
     "a reply always claims cache as it grows": "output_chunking",
     "the model is split by layer": "tensor_parallel tensor_parallel_backend",
     "the model reads text alone": "vision",
-    "the template's own default applies": "force_enable_thinking",
-    "reasoning stays in the reply's content": (
-        "reasoning reasoning_start_token reasoning_end_token reasoning_suppress_header"
-    ),
-    "tool calls stay in the reply's content": "tool_format",
     "the draft model lives on the last GPU in use, with the head": "draft_gpu_split",
-    "no adapter is loaded": "lora_dir loras",
-    "no embedding model is loaded": " ".join(SECTIONS["embeddings"].model_fields),
     "torch's default allocator is used": "cuda_malloc_async",
     "recurrent models are not supported": "sysmem_recurrent_cache",
     "the server runs at normal priority": "realtime_process_priority",

@@ -18,7 +18,7 @@ from pydantic import (
 
 from common.config.values import Folder, Length, Lower, Many, Name, Size, Upper, pair_as_mode
 from common.generation import LogprobsMode
-from common.loading import KernelChoice, Speculation
+from common.loading import KernelChoice, Quantisation, Speculation
 
 CacheMode = Annotated[
     Upper[Literal["FP16", "FP8", "Q8", "Q6", "Q4"]], BeforeValidator(pair_as_mode)
@@ -99,6 +99,8 @@ class ModelSettings(Section):
     kernel: Lower[KernelChoice] = "auto"
     """The matrix kernel: cuda (Turing and newer), exllamav2 (older cards and ROCm), torch (any
     device), or auto for the first of these that suits the machine."""
+    quantize: Lower[Quantisation | Literal["eetq"]] | None = Field(default=None, examples=["nf4"])
+    """Quantise an FP16 or BF16 model as it loads: int8 (also called eetq), fp8, nf4 or fp4."""
 
     max_seq_len: Length = Field(default=None, examples=[8192])
     """The context in tokens, prompt and reply together. Unset or -1: the model's own, reduced if
@@ -142,8 +144,9 @@ class ModelSettings(Section):
     """Load the image encoder of a model that has one."""
     force_enable_thinking: bool = False
     """Set enable_thinking for the chat template in every request."""
-    reasoning: bool = False
-    """Move a chat reply's reasoning from content to reasoning_content."""
+    reasoning: bool | None = Field(default=None, examples=[False])
+    """Move a chat reply's reasoning from content to reasoning_content. Unset: if the template
+    uses thinking tags."""
     reasoning_start_token: str = "<think>"
     """The text that opens the reasoning."""
     reasoning_end_token: str = "</think>"
@@ -151,7 +154,8 @@ class ModelSettings(Section):
     reasoning_suppress_header: str | None = Field(default=None, examples=["thought"])
     """Text to drop from the start of the reasoning."""
     tool_format: str | None = Field(default=None, examples=["mistral"])
-    """The syntax in which the model writes tool calls."""
+    """The syntax in which the model writes tool calls, as docs/agents.md names it. Unset: the one
+    that the template shows."""
 
 
 class ModelConfig(ModelSettings, ModelChoice):
@@ -203,6 +207,14 @@ class LoraConfig(Section):
     """The folder that holds a folder for each adapter."""
     loras: Loras = Field(default=[], examples=[[{"name": "pirate", "scaling": 1.0}]])
     """Adapters to apply to every request, each with a name and a scaling."""
+    max_loaded_loras: Annotated[int, Field(ge=1, le=256)] = 8
+    """How many adapters stay in memory for requests that name one. A request for one more waits
+    until another is out of use."""
+    lora_reserve: Size = 0
+    """MiB of GPU memory to keep for adapters, beyond what loras needs. They also use whatever the
+    model leaves free."""
+    download_loras: bool = False
+    """Let a request name an adapter on the Hugging Face Hub, which is downloaded to lora_dir."""
 
 
 class EmbeddingsConfig(Section):

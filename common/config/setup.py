@@ -66,6 +66,9 @@ def _options(folder: Path, settings: LoadSettings, config: Config) -> LoadOption
         autosplit_reserve=tuple(settings.autosplit_reserve),
         cache_mode=_cache_mode(settings.cache_mode),
         speculation=_speculation(settings, config.draft_model.draft_model_dir),
+        quantize="int8" if settings.quantize == "eetq" else settings.quantize,
+        adapter_slots=config.lora.max_loaded_loras,
+        adapter_reserve=int(config.lora.lora_reserve * 2**20),
     )
 
 

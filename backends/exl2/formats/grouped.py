@@ -1,0 +1,64 @@
+"""What the formats other than EXL2 have in common: a code for each weight, a scale for each group.
+
+    weight = (level of the code - zero) * scale
+
+Kernels work from this description alone, so a format only says how its tensors unpack to it.
+"""
+
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+
+class Levels(IntEnum):
+    """What a code stands for. Mirrored in grouped.cuh."""
+
+    INTEGERS = 0  # itself; 2, 3, 4 or 8 bits
+    FP8 = 1  # the float8_e4m3fn with those 8 bits
+    TABLE = 2  # its entry in a table of 16 values between -1 and 1; 4 bits
+
+
+class Codes(NamedTuple):
+    codes: Tensor  # uint8 [rows, columns], rows in input order
+    scales: Tensor  # float32 [groups, columns]
+    zeros: Tensor | None = None  # int16 [groups, columns], from 0 to 2 ** bits; only for INTEGERS
+
+
+class GroupedMatrix(ABC):
+    """Making one reads only small tables: its weights stay in the mapped file until `to`."""
+
+    rows: int
+    columns: int
+    bits: int
+    levels: Levels
+    table: Tensor | None  # float32 [16], for Levels.TABLE
+    row_groups: Tensor  # int64 [rows]: each input's group. Under act-order they are not sorted
+    bias: Tensor | None
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """What `to` leaves on the device."""
+
+    @abstractmethod
+    def to(self, device: torch.device) -> Self:
+        """Still compressed."""
+
+    @abstractmethod
+    def unpack(self, start: int, end: int) -> Codes:
+        """Those columns, where the matrix is. Bounds are multiples of 32, or `end` is the last."""
+
+    def dequantise(self, start: int = 0, end: int | None = None) -> Tensor:
+        """Float32 [rows, end - start], rows in input order."""
+        codes, scales, zeros = self.unpack(start, min(end or self.columns, self.columns))
+        groups = self.row_groups.to(codes.device)
+        if self.levels == Levels.FP8:
+            values = codes.view(torch.float8_e4m3fn).float()
+        elif self.table is not None:
+            values = self.table.to(codes.device)[codes.int()]
+        else:
+            values = codes.float() if zeros is None else (codes - zeros[groups]).float()
+        return values * scales[groups]
