@@ -7,14 +7,15 @@ from backends.exl2.checkpoint import Checkpoint
 from backends.exl2.formats import dense, exl2
 from backends.exl2.formats.dense import DenseMatrix
 from backends.exl2.formats.exl2 import Exl2Matrix
+from backends.exl2.formats.grouped import GroupedMatrix
 from common.errors import LoadError
 
-__all__ = ["DenseMatrix", "Exl2Matrix", "Matrix", "has_matrix", "read_matrix"]
+__all__ = ["DenseMatrix", "Exl2Matrix", "GroupedMatrix", "Matrix", "has_matrix", "read_matrix"]
 
-Matrix = Exl2Matrix | DenseMatrix
+Matrix = Exl2Matrix | GroupedMatrix | DenseMatrix
 
 # The first of a format's tensors identifies it: old folders do not name their format.
-_FORMATS: list[tuple[tuple[str, ...], type[Matrix]]] = [
+_FORMATS: list[tuple[tuple[str, ...], type[Exl2Matrix | DenseMatrix]]] = [
     (exl2.TENSORS, Exl2Matrix),
     (dense.TENSORS, DenseMatrix),
 ]

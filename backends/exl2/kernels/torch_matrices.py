@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from backends.exl2.formats import Exl2Matrix, Matrix
+from backends.exl2.formats import DenseMatrix, Matrix
 from backends.exl2.kernels.matrices import MatrixKernel, Projection
 from backends.exl2.weights import LayerWeights
 
@@ -25,17 +25,17 @@ class TorchKernel(MatrixKernel):
         return True
 
     def size(self, matrix: Matrix) -> int:
-        if isinstance(matrix, Exl2Matrix) and self._keeps_packed:
+        if not isinstance(matrix, DenseMatrix) and self._keeps_packed:
             return matrix.nbytes
         return matrix.rows * matrix.columns * self._dtype.itemsize
 
     def scratch(self, layer: LayerWeights) -> int:
-        packed = any(isinstance(matrix, Exl2Matrix) for matrix in layer.matrices)
+        packed = any(not isinstance(matrix, DenseMatrix) for matrix in layer.matrices)
         return _DECODED_AT_ONCE * _BYTES_TO_DECODE if packed else 0
 
     def linear(self, matrix: Matrix) -> Projection:
         bias = None if matrix.bias is None else matrix.bias.to(self._device, self._dtype)
-        if not isinstance(matrix, Exl2Matrix):
+        if isinstance(matrix, DenseMatrix):
             dense = matrix.weight.to(self._device, self._dtype).contiguous()
             return Projection(lambda x: linear(x, dense, bias))
 
