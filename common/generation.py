@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from common.adapters import AdapterSlot
+from common.constraints import Grammar, Reasoning
 from common.sampling import SamplerSettings
 
 LogprobsMode = Literal["raw", "processed"]
@@ -35,6 +36,12 @@ class GenerationRequest:
     generate_window: int | None = None
     speculative_ngram: bool = False  # look guesses up in the context, if there is no draft model
     adapter: AdapterSlot | None = None
+    # A stop string or stop id then counts only where the text before it is complete under it.
+    grammar: Grammar | None = None
+    reasoning: Reasoning | None = None
+    # The end of the prompt's text that is already part of the reply, and is not given again.
+    # Reasoning, triggers and the grammar read it first. `checks.check_prefix` refuses a misfit.
+    reply_prefix: str = ""
 
 
 class Score(NamedTuple):
@@ -69,6 +76,7 @@ class Finish:
     dropped_tokens: int = 0  # cut from the start of an overlong prompt
     accepted_guesses: int = 0  # by speculation
     rejected_guesses: int = 0
+    reasoning_tokens: int = 0  # of `completion_tokens`: those of the block, with its tags
 
 
 class Event(NamedTuple):

@@ -1,0 +1,161 @@
+"""What a reply can be held to: a grammar, and a block of reasoning before it.
+
+The builders compile what they are given, which can take a second: call them in a thread. Each
+raises RequestError, naming `field` and the cause, for what cannot be enforced.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+from common.errors import RequestError
+
+Schema = Mapping[str, Any] | bool
+
+LIMITS = LLParserLimits(verbose_errors=False)
+# What may follow a reasoning block's end, whole or in part, and belongs to neither side.
+REASONING_GAP = "\n\n"
+# Between two parts of a JSON value. If it were unbounded, a small model might never leave it.
+_JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
+# Forcing would have one spelling of each literal, and call the tokenizer at every step.
+_OPTIONS = '%llguidance {"no_forcing": true}'
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """A block at the start of the reply. Its tags stay in the reply's text, for a dialect to split.
+
+    Unless the prompt has `opened` it, there is a block only if the reply begins with `start`, after
+    any white space. It lasts until the first `end`. Tags are found in the text, so any tokens may
+    spell them. Inside the block no grammar holds and no trigger counts; a grammar begins after
+    `end` and as much of REASONING_GAP as follows it. Under a grammar that is not lazy, the reply
+    cannot stop inside the block.
+    """
+
+    start: str
+    end: str
+    opened: bool = False  # by the prompt, before `GenerationRequest.reply_prefix`
+    budget: int | None = None  # after so many reasoning tokens, `end` is forced; 0 is at once
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """Made by the builders below. It holds until the reply ends, which it does by itself, with the
+    reason `eos` and no `stop_token`, as soon as nothing more can follow.
+
+    A special token is sampled under a grammar only where a tag names it, so never inside a JSON
+    string. `Token.text` gives it as its own text, such as `[TOOL_CALLS]`, just as if the model had
+    spelt it out: parse the text, not the ids. A tag's text can still stand inside a JSON string.
+    """
+
+    lark: str
+    field: str  # of the request, for errors
+    tags: tuple[tuple[str, str], ...] = ()  # see `lark_grammar` for these four
+    until: tuple[tuple[str, str], ...] = ()
+    triggers: tuple[str, ...] = ()
+    first_triggers: tuple[str, ...] = ()
+
+    @property
+    def lazy(self) -> bool:
+        return bool(self.triggers or self.first_triggers)
+
+    def source(self, special_ids: Mapping[bytes, int]) -> str:
+        """For llguidance, given the ids of a tokenizer's special tokens."""
+
+        def or_token(text: str, before: str = "") -> str:
+            token = special_ids.get(text.encode())
+            return "" if token is None else f" | {before}<[{token}]>"
+
+        anything = "/(?s:.*)/ "
+        rules = [f"{name}: {literal(text)}{or_token(text)}" for name, text in self.tags]
+        for name, text in self.until:
+            rules.append(f"{name}: {name}__spelt{or_token(text, anything)}")
+            rules.append(f"{name}__spelt[lazy]: {anything}{literal(text)}")
+        return "\n".join([self.lark, *rules, _OPTIONS])
+
+
+def literal(text: str) -> str:
+    """Any text as a string in Lark."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def lark_grammar(
+    lark: str,
+    field: str,
+    *,
+    schemas: Mapping[str, Schema] | None = None,
+    tags: Mapping[str, str] | None = None,
+    until: Mapping[str, str] | None = None,
+    triggers: Sequence[str] = (),
+    first_triggers: Sequence[str] = (),
+    lenient: bool = False,
+) -> Grammar:
+    """From llguidance's Lark, with the rule `start`. Three mappings define more rules, by their
+    lower-case names:
+
+    - `schemas`: a JSON value. Each schema is the root of its own `$ref`s. White space is bounded
+      inside the value; put what may stand around it in `lark`. With `lenient`, keywords that
+      cannot be enforced are ignored rather than refused.
+    - `tags`: this text, spelt in any way or as the special token that has it. Use one for each
+      marker that some tokenizer may have as a special token: a plain literal allows only ordinary
+      and added tokens.
+    - `until`: any text up to and including the first such tag.
+
+    Triggers make it lazy. The reply is then free, and may end, until its text outside reasoning
+    holds one of `triggers`, or begins (after any white space) with one of `first_triggers`. From
+    the trigger's first byte the grammar holds, so `start` must begin with the trigger.
+    """
+    rules = [
+        f"{name}: %json {_with_options(schema, field, lenient)}"
+        for name, schema in (schemas or {}).items()
+    ]
+    grammar = Grammar(
+        "\n".join([lark, *rules]),
+        field,
+        tuple((tags or {}).items()),
+        tuple((until or {}).items()),
+        tuple(triggers),
+        tuple(first_triggers),
+    )
+    if error := LLMatcher.validate_grammar(grammar.source({}), limits=LIMITS):
+        raise refusal(field, error)
+    return grammar
+
+
+def json_grammar(schema: Schema | None, field: str) -> Grammar:
+    """One JSON value that fits the schema. None is any object."""
+    schemas = {"value": {"type": "object"} if schema is None else schema}
+    return lark_grammar("start: value", field, schemas=schemas)
+
+
+def regex_grammar(pattern: str, field: str) -> Grammar:
+    """The whole reply matches the pattern."""
+    return lark_grammar(f"start: /{regex_to_lark(pattern)}/", field)
+
+
+def text_grammar(text: str, field: str) -> Grammar:
+    """From a user's GBNF or Lark."""
+    try:
+        lark = text if is_lark_syntax(text) else gbnf_to_lark(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise refusal(field, str(error)) from None
+    return lark_grammar(lark, field)
+
+
+def refusal(field: str, cause: str) -> RequestError:
+    cause = re.sub(r"\s+", " ", cause).strip()
+    return RequestError(f"{field} cannot be enforced: {cause}", field)
+
+
+def _with_options(schema: Schema, field: str, lenient: bool) -> str:
+    options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient}
+    whole = {"allOf": [schema]} if isinstance(schema, bool) else schema
+    try:
+        return json.dumps({**whole, "x-guidance": options}, allow_nan=False)
+    except ValueError as error:
+        raise refusal(field, str(error)) from None
