@@ -42,7 +42,7 @@ def build_stage(
     for index, cache in zip(indices, caches, strict=True):
         layers.append(_build_layer(model, kernels, index, cache))
         on_module()
-    capturable = ops.capturable and shape.experts is None
+    capturable = ops.capturable and all(layer.mlp.capturable for layer in layers)
     return Stage(ops, capturable, embedding, layers, shape.residual_scale, head)
 
 

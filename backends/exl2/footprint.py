@@ -44,6 +44,13 @@ def measure(model: Blueprint, kernels: Kernels, chunk_size: int, batch_size: int
     )
 
 
+def with_adapters(model: Footprint, reserve: int) -> Footprint:
+    """Adapters live with the layers that they change."""
+    return replace(
+        model, layers=tuple(size + reserve // len(model.layers) for size in model.layers)
+    )
+
+
 def with_draft(main: Footprint, draft: Footprint) -> Footprint:
     """The two models take turns, but each has graphs of its own."""
     return replace(

@@ -11,7 +11,7 @@ import torch
 from backends.exl2.assembly import build_stage
 from backends.exl2.blueprint import Blueprint
 from backends.exl2.devices import name_of, on_device, plan_for, visible_devices
-from backends.exl2.footprint import measure, with_draft
+from backends.exl2.footprint import measure, with_adapters, with_draft
 from backends.exl2.kernels.choice import Kernels, choose_kernels
 from backends.exl2.plan import Footprint, Sizes, round_up
 from backends.exl2.runner import DecoderRunner
@@ -49,7 +49,7 @@ def load(
     devices = devices or visible_devices()
     draft_options = options.speculation.draft
     models = [Blueprint.read(each) for each in (options, draft_options) if each]
-    context = models[0].shape.context
+    context, layers = models[0].shape.context, models[0].shape.layers
     batch_size = options.max_batch_size or DEFAULT_BATCH_SIZE
     # Every running request must get its token in each step.
     chunk_size = round_up(max(min(options.chunk_size, options.max_seq_len or context), batch_size))
@@ -62,6 +62,7 @@ def load(
     def footprint_on(index: int) -> Footprint:
         pairs = zip(models, kernels_on(index), strict=True)
         main, *draft = (measure(*pair, chunk_size, batch_size) for pair in pairs)
+        main = with_adapters(main, options.adapter_reserve)
         return with_draft(main, *draft) if draft else main
 
     plan = plan_for(devices, footprint_on, options, context)
@@ -75,10 +76,16 @@ def load(
         draft = _build(models[1], [whole], limits, on_progress)
     parts = [_Part(kernels_on(s.device.index)[0], s.layers, s.has_head) for s in plan.shares]
     runner, info, _ = _build(models[0], parts, limits, on_progress)
+    extra_chunk = chunk_size if plan.spare_chunk_tokens >= chunk_size else 0
+    room = [
+        share.spare(extra_chunk) + len(share.layers) * options.adapter_reserve // layers
+        for share in plan.shares
+    ]
+    runner.take_adapters(models[0].shape, options.adapter_slots, room)
     info = replace(
         info,
         rolling_context=options.rolling_context,
-        idle_chunk_size=2 * chunk_size if plan.spare_chunk_tokens >= chunk_size else chunk_size,
+        idle_chunk_size=chunk_size + extra_chunk,
         draft=draft.info if draft else None,
     )
     return Loaded(runner, info, draft.runner if draft else None)

@@ -1,19 +1,32 @@
 """A layer's MLP, or its mixture of them, as one projection."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from backends.exl2.architecture import Activation, Architecture, Experts
 from backends.exl2.kernels.choice import Kernels
-from backends.exl2.kernels.matrices import Projection, activate
+from backends.exl2.kernels.matrices import MlpParts, Projection, activate
 from backends.exl2.weights import LayerWeights, MlpWeights
 
 
 def build_mlp(layer: LayerWeights, shape: Architecture, kernels: Kernels) -> Projection:
-    mlps = [_single(weights, shape.activation, kernels) for weights in layer.mlps]
-    if layer.router is None or shape.experts is None:
-        return mlps[0]
-    return _mixture(kernels.for_matrices(layer.router).head(layer.router), mlps, shape.experts)
+    experts = shape.experts
+    if layer.router is None or experts is None:
+        return _single(layer.mlps[0], shape.activation, kernels)
+    route = kernels.for_matrices(layer.router).head(layer.router).in_plain_order()
+    kernel = kernels.for_matrices(*(matrix for mlp in layer.mlps for matrix in mlp.matrices))
+    batched = kernel.experts(layer.mlps, shape.activation, experts)
+    mlps = batched.each if batched else [_single(w, shape.activation, kernels) for w in layer.mlps]
+    one_by_one = _one_by_one(mlps, experts)
+
+    def mix(x: Tensor) -> Tensor:
+        return (batched.mix if batched and len(x) <= batched.most_tokens else one_by_one)(
+            x, route(x)
+        )
+
+    return Projection(mix, capturable=batched is not None)
 
 
 def _single(weights: MlpWeights, activation: Activation, kernels: Kernels) -> Projection:
@@ -21,15 +34,16 @@ def _single(weights: MlpWeights, activation: Activation, kernels: Kernels) -> Pr
     if gate is not None:
         return kernel.gated_mlp(gate, up, down, activation)
     inner, outer = kernel.linear(up), kernel.linear(down).in_plain_order()
-    return Projection(lambda x: outer(activate(inner.apply(x), activation)), inner.places)
+    parts = MlpParts(lambda x: [inner.apply(x)], lambda y: activate(y, activation), outer, False)
+    return Projection(parts.whole, inner.places, parts)
 
 
-def _mixture(router: Projection, mlps: list[Projection], experts: Experts) -> Projection:
+def _one_by_one(mlps: list[Projection], experts: Experts) -> Callable[[Tensor, Tensor], Tensor]:
     """The host waits to learn which experts were chosen, so no CUDA graph can hold this."""
-    route, runs = router.in_plain_order(), [mlp.in_plain_order() for mlp in mlps]
+    runs = [mlp.in_plain_order() for mlp in mlps]
 
-    def mix(x: Tensor) -> Tensor:
-        shares, chosen = route(x).softmax(1).topk(experts.per_token)
+    def mix(x: Tensor, logits: Tensor) -> Tensor:
+        shares, chosen = logits.softmax(1).topk(experts.per_token)
         if experts.renormalised:
             shares /= shares.sum(1, keepdim=True)
         # Each expert takes all its tokens at once. Their results go back to the order of `chosen`.
@@ -40,4 +54,4 @@ def _mixture(router: Projection, mlps: list[Projection], experts: Experts) -> Pr
         results = torch.empty_like(results).index_copy_(0, order, results)
         return (results.view(*shares.shape, -1) * shares[..., None]).sum(1).to(x.dtype)
 
-    return Projection(mix)
+    return mix

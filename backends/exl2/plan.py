@@ -64,11 +64,16 @@ class Share:
     def needed(self) -> int:
         return self.weights + self.cache + self.working
 
+    def spare(self, extra_tokens: int = 0) -> int:
+        """What is left, if a step takes that many tokens beyond chunk_size."""
+        extra = extra_tokens * self.device.footprint.working_per_chunk_token
+        return self.device.free - self.device.reserve - self.needed - extra
+
     @property
     def fits(self) -> bool:
         limit = self.device.weight_limit
         within_limit = limit is None or self.weights <= limit
-        return within_limit and self.needed + self.device.reserve <= self.device.free
+        return within_limit and self.spare() >= 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +92,7 @@ class Plan:
     def spare_chunk_tokens(self) -> int:
         """How many more tokens a step could take, in the memory that is left over."""
         return min(
-            (share.device.free - share.device.reserve - share.needed)
-            // share.device.footprint.working_per_chunk_token
-            for share in self.shares
+            share.spare() // share.device.footprint.working_per_chunk_token for share in self.shares
         )
 
 

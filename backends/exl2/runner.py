@@ -1,6 +1,8 @@
 """Runs steps on the decoder: short ones from CUDA graphs, long ones launch by launch."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from loguru import logger
@@ -9,10 +11,13 @@ from torch import Tensor
 from backends.engine.pages import PAGE_SIZE, pages_for
 from backends.engine.runner import Chunks
 from backends.engine.transfer import staged
+from backends.exl2.architecture import Architecture
 from backends.exl2.batch import Batch, pack
 from backends.exl2.decoder import Stage
 from backends.exl2.devices import copies_arrive, on_device
 from backends.exl2.graphs import GRAPH_ROWS, StageGraphs
+from backends.exl2.lora.store import AdapterStore
+from backends.exl2.lora.tiles import most_tiles, tile
 from common.loading import ModelInfo
 
 # In a graph each row reads its context for itself. Beyond this many cached tokens, sharing those
@@ -22,6 +27,8 @@ _MOST_REPEATED_READS = 1 << 19
 
 class DecoderRunner:
     """Implements `backends.engine.runner.Runner`."""
+
+    adapters: AdapterStore | None = None
 
     def __init__(self, stages: list[Stage], info: ModelInfo, hidden: int) -> None:
         assert stages[-1].head is not None
@@ -51,6 +58,16 @@ class DecoderRunner:
                         StageGraphs(stage, incoming, listed_pages, self._spare_page)
                     )
 
+    def take_adapters(self, shape: Architecture, slots: int, room: Sequence[int]) -> None:
+        """Without this, as in a draft model, the contexts' adapters are ignored."""
+
+        def capture() -> None:
+            for index, graphs in enumerate(self._graphs):
+                with on_device(self._stages[index].ops.device):
+                    graphs.add_adapted(partial(store.adapted, index), slots)
+
+        store = self.adapters = AdapterStore(self._stages, shape, slots, room, capture)
+
     def overlaps(self, chunks: Chunks) -> bool:
         reads = sum(chunk.size * chunk.end for chunk in chunks if chunk.size > PAGE_SIZE)
         rows = sum(chunk.size for chunk in chunks)
@@ -62,14 +79,20 @@ class DecoderRunner:
         padded = GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)] if replayed else rows
         array, spans = pack(chunks, padded, self._spare_page)
         packed = staged(array, self._last_device)
+        tiles = None
+        if self.adapters and any(chunk.context.adapter for chunk in chunks):
+            count = most_tiles(padded, self.adapters.slots) if replayed else 0
+            tiles = staged(tile(chunks, count), self._last_device)
         flowing = self._none_sampled if sampled is None else sampled
         for index, stage in enumerate(self._stages):
             device = stage.ops.device
             flowing = flowing.cpu() if self._through_host else flowing
             with on_device(device):
                 if replayed:
-                    flowing = self._graphs[index].replay(padded, packed, flowing)
+                    flowing = self._graphs[index].replay(padded, packed, flowing, tiles)
                 else:
+                    if self.adapters and tiles is not None:
+                        stage = self.adapters.adapted(index, tiles.to(device, non_blocking=True))
                     batch = Batch.unpack(packed.to(device, non_blocking=True), rows, spans)
                     flowing = stage.forward(flowing.to(device), batch, caches_only)
         return flowing[:rows]

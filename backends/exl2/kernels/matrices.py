@@ -7,13 +7,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from backends.exl2.architecture import Activation
+from backends.exl2.architecture import Activation, Experts
 from backends.exl2.formats import Matrix
-from backends.exl2.weights import LayerWeights
+from backends.exl2.weights import LayerWeights, MlpWeights
 
 
 class KernelUnavailable(Exception):
     """A kernel cannot run here. The message is a clause that says why, and what would help."""
+
+
+class MlpParts(NamedTuple):
+    """An MLP in three steps, between which adapters add to its products."""
+
+    widen: Callable[[Tensor], Sequence[Tensor]]  # gives up's product, then gate's if `gated`
+    activate: Callable[..., Tensor]  # takes those, and may overwrite them
+    narrow: Callable[[Tensor], Tensor]
+    gated: bool = True
+    places: Tensor | None = None  # on the host: the columns of the inner values
+
+    def whole(self, x: Tensor) -> Tensor:
+        return self.narrow(self.activate(*self.widen(x)))
 
 
 class Projection(NamedTuple):
@@ -25,6 +38,8 @@ class Projection(NamedTuple):
 
     apply: Callable[[Tensor], Tensor]
     places: Tensor | None = None
+    parts: MlpParts | None = None  # if it is one MLP
+    capturable: bool = True  # in a CUDA graph
 
     def in_plain_order(self) -> Callable[[Tensor], Tensor]:
         if self.places is None:
@@ -66,7 +81,24 @@ class MatrixKernel(ABC):
         self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation
     ) -> Projection:
         gates, ups, downs = (self.linear(matrix).in_plain_order() for matrix in (gate, up, down))
-        return Projection(lambda x: downs(saturate(activate(gates(x), activation).mul_(ups(x)))))
+        parts = MlpParts(
+            lambda x: (ups(x), gates(x)),
+            lambda up, gate: saturate(activate(gate, activation).mul_(up)),
+            downs,
+        )
+        return Projection(parts.whole, parts=parts)
+
+    def experts(
+        self, mlps: Sequence[MlpWeights], activation: Activation, choice: Experts
+    ) -> "ExpertMlps | None":
+        """None unless the kernel can run the chosen experts without the host's help."""
+        return None
+
+
+class ExpertMlps(NamedTuple):
+    each: list[Projection]
+    mix: Callable[[Tensor, Tensor], Tensor]  # takes the input and the router's float32 logits
+    most_tokens: int  # beyond this, running the experts one by one is faster
 
 
 def saturate(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Everything in the decoder but its matrices, in plain torch. `CudaOps` overrides each method."""
 
+from collections.abc import Sequence
 from typing import cast
 
 import torch
@@ -12,6 +13,7 @@ from backends.engine.sampling.kernels import SamplingKernels
 from backends.exl2.architecture import Architecture
 from backends.exl2.batch import Batch, Span
 from backends.exl2.kernels.matrices import saturate
+from backends.exl2.lora.site import Site
 from backends.exl2.parameters import Attention, Norm, Rotation, Update
 
 # Not cuDNN's attention, which builds a kernel for every new length.
@@ -79,6 +81,15 @@ class TorchOps:
     ) -> Tensor:
         outputs = [_attend_span(queries[s.rows], attention, batch, s) for s in batch.spans]
         return place(attention.format.rotate(torch.cat(outputs)), places)
+
+    def adapt(self, x: Tensor, products: Sequence[Tensor], site: Site, tiles: Tensor) -> None:
+        """Adds to each of the site's products, in the rows that `tiles` gives an adapter."""
+        for slot, all_factors in site.factors.items():
+            rows = tiles[tiles[:, 0] == slot, 1:].flatten()
+            rows = rows[rows >= 0]
+            for y, factors in zip(products, all_factors, strict=True):
+                if factors and len(rows):
+                    y[rows] += x[rows] @ factors.shrink.T @ factors.expand.T
 
 
 def place(x: Tensor, places: Tensor | None) -> Tensor:

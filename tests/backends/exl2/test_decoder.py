@@ -18,7 +18,9 @@ from common.sampling import SamplerSettings
 from tests.backends.engine.harness import Bench
 from tests.backends.exl2.factories import FIXTURES, chunk_of, error
 
-REFERENCES = sorted(path.stem for path in (FIXTURES / "reference").iterdir())
+REFERENCES = sorted(
+    path.stem for path in (FIXTURES / "reference").iterdir() if "+" not in path.stem
+)
 # The bounds are those that the fixtures state for float32 and for FP16.
 SETUPS = [
     pytest.param(("cpu", "torch", 1e-3), id="cpu"),

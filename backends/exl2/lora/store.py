@@ -1,0 +1,140 @@
+"""The adapters that the devices hold, in numbered slots, and the decoder with them applied."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from backends.exl2.architecture import Architecture
+from backends.exl2.decoder import Layer, Stage
+from backends.exl2.kernels.matrices import Projection
+from backends.exl2.kernels.torch_ops import TorchOps
+from backends.exl2.lora.site import MOST_RANK, Site, padded_rank
+from backends.exl2.lora.weights import AdapterWeights, Target
+from backends.exl2.plan import MIB
+from common.errors import LoadError
+
+
+class NoRoom(LoadError):
+    """An adapter would take memory that steps need. Dropping another may make room."""
+
+
+class AdapterStore:
+    """Use it between steps. Its copies queue behind the step that a device is still running."""
+
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        shape: Architecture,
+        slots: int,
+        room: Sequence[int],
+        on_first_load: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`room` is how many bytes adapters may take on each stage's device."""
+        self.shape = shape
+        self.slots = slots
+        self._stages = stages
+        self._room = room
+        self._on_first_load = on_first_load
+        self._sites: list[list[dict[Target, Site]]] = []  # by stage, layer and first target
+        self._sizes: dict[int, list[int]] = {}  # by slot, then stage
+
+    def load(self, slot: int, weights: AdapterWeights) -> None:
+        """Empties the slot, and fills it unless it raises a LoadError."""
+        self.drop(slot)
+        if not self._sites:
+            self._sites = [
+                [_sites_of(layer, stage.ops, self.slots) for layer in stage.layers]
+                for stage in self._stages
+            ]
+            self._on_first_load()
+        self._sizes[slot] = self._sizes_if_it_fits(weights)
+        try:
+            for index, (_, sites) in enumerate(self._layers()):
+                for site in sites.values():
+                    site.fill(slot, [weights.get((index, target)) for target in site.targets])
+        except torch.OutOfMemoryError:
+            self.drop(slot)
+            raise NoRoom("The GPU has no memory left for the adapter.") from None
+
+    def drop(self, slot: int) -> None:
+        if self._sizes.pop(slot, None) is not None:
+            for _, sites in self._layers():
+                for site in sites.values():
+                    site.fill(slot, [])
+
+    def adapted(self, index: int, tiles: Tensor) -> Stage:
+        """That stage, with each of the rows in `tiles` under its adapter."""
+        stage = self._stages[index]
+        pairs = zip(stage.layers, self._sites[index], strict=True)
+        return replace(stage, layers=[_adapted(*pair, stage.ops, tiles) for pair in pairs])
+
+    def _layers(self) -> Iterator[tuple[int, dict[Target, Site]]]:
+        """Every layer's stage and sites."""
+        return ((stage, sites) for stage, layers in enumerate(self._sites) for sites in layers)
+
+    def _sizes_if_it_fits(self, weights: AdapterWeights) -> list[int]:
+        layers, sizes = list(self._layers()), [0] * len(self._stages)
+        for (layer, target), (shrink, expand) in weights.items():
+            stage, sites = layers[layer]
+            if not any(target in site.targets for site in sites.values()):
+                raise LoadError(f"The adapter changes {target}, which layer {layer} lacks.")
+            if len(shrink) > MOST_RANK:
+                raise LoadError(
+                    f"The adapters' ranks add up to {len(shrink)} in {target}, and Tortie applies "
+                    f"at most {MOST_RANK}."
+                )
+            values = padded_rank(len(shrink)) * (shrink.shape[1] + len(expand))
+            sizes[stage] += values * self._stages[stage].ops.dtype.itemsize
+        for stage, size in enumerate(sizes):
+            left = self._room[stage] - sum(held[stage] for held in self._sizes.values())
+            if size > left:
+                raise NoRoom(
+                    f"The adapter needs {size / MIB:.0f} MiB, and the model leaves "
+                    f"{left / MIB:.0f}. Raise lora.lora_reserve, or lower model.cache_size."
+                )
+        return sizes
+
+
+def _sites_of(layer: Layer, ops: TorchOps, slots: int) -> dict[Target, Site]:
+    def site(targets: list[Target], inputs: Tensor | None, outputs: Tensor | None = None) -> Site:
+        return Site(targets, slots, ops.device, ops.dtype, inputs, outputs)
+
+    sites = [
+        site(["q_proj", "k_proj", "v_proj"], layer.qkv.places),
+        site(["o_proj"], layer.output.places),
+    ]
+    if mlp := layer.mlp.parts:
+        widening: list[Target] = ["up_proj", "gate_proj"] if mlp.gated else ["up_proj"]
+        sites += [site(widening, layer.mlp.places, mlp.places), site(["down_proj"], mlp.places)]
+    return {site.targets[0]: site for site in sites}
+
+
+def _adapted(layer: Layer, sites: dict[Target, Site], ops: TorchOps, tiles: Tensor) -> Layer:
+    attention = layer.attention
+    keys = attention.kv_heads * attention.head_dim
+
+    def qkv(x: Tensor) -> Tensor:
+        y = layer.qkv.apply(x)
+        ops.adapt(x, y.split([y.shape[1] - 2 * keys, keys, keys], 1), sites["q_proj"], tiles)
+        return y
+
+    def output(x: Tensor) -> Tensor:
+        ops.adapt(x, [y := layer.output.apply(x)], sites["o_proj"], tiles)
+        return y
+
+    def mlp(x: Tensor) -> Tensor:
+        if (parts := layer.mlp.parts) is None:
+            return layer.mlp.apply(x)
+        ops.adapt(x, wide := parts.widen(x), sites["up_proj"], tiles)
+        inner = parts.activate(*wide)
+        ops.adapt(inner, [y := parts.narrow(inner)], sites["down_proj"], tiles)
+        return y
+
+    return replace(
+        layer,
+        qkv=Projection(qkv, layer.qkv.places),
+        output=Projection(output, layer.output.places),
+        mlp=Projection(mlp, layer.mlp.places),
+    )
