@@ -27,6 +27,7 @@ class Usage(NamedTuple):
     completion_rate: float  # tokens a second after each choice's first, over all choices
     accepted_guesses: int  # by speculation
     rejected_guesses: int
+    reasoning_tokens: int = 0  # of the completion tokens
 
 
 class Job:
@@ -137,6 +138,7 @@ class Job:
             completion_rate=_rate(completion - len(finishes), completion_seconds),
             accepted_guesses=sum(finish.accepted_guesses for finish in finishes),
             rejected_guesses=sum(finish.rejected_guesses for finish in finishes),
+            reasoning_tokens=sum(finish.reasoning_tokens for finish in finishes),
         )
 
 
