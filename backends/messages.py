@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from common.adapters import Stack
 from common.generation import Event, GenerationRequest
 from common.loading import EngineStats, ModelInfo
 
@@ -19,6 +20,23 @@ class AskStats(NamedTuple):
     """Answered with EngineStats, in the order of asking."""
 
 
+class Fill(NamedTuple):
+    """Empties an adapter slot, and reads a stack into it. Answered with Filled."""
+
+    slot: int
+    stack: Stack
+
+
+class Empty(NamedTuple):
+    slot: int
+
+
+class Filled(NamedTuple):
+    slot: int
+    error: str | None = None  # why the slot has stayed empty
+    no_room: bool = False  # whether that is for want of memory
+
+
 class Progress(NamedTuple):
     loaded: int
     modules: int
@@ -32,6 +50,6 @@ class Failed(NamedTuple):
 
 
 Output = tuple[int, Event | Failed]  # a group, and what happened to it
-Command = Submit | Cancel | AskStats
+Command = Submit | Cancel | AskStats | Fill | Empty
 # ModelInfo says that the load is done. A list holds the outputs of one step.
-Report = Progress | ModelInfo | EngineStats | Failed | list[Output]
+Report = Progress | ModelInfo | EngineStats | Filled | Failed | list[Output]

@@ -1,15 +1,20 @@
 """The server's handle to a loaded model."""
 
 import asyncio
+import copy
 import itertools
 from collections import deque
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from backends.adapter_pool import AdapterPool, Tenant
 from backends.checks import RequestChecker
-from backends.messages import AskStats, Cancel, Failed, Progress, Report, Submit
+from backends.messages import AskStats, Cancel, Failed, Filled, Progress, Report, Submit
 from backends.process import WorkerProcess
+from common.adapters import AdapterSlot, Stack
 from common.errors import GenerationError, LoadError, RequestError
 from common.generation import Event, GenerationRequest
 from common.loading import EngineStats, LoadOptions, ModelInfo
@@ -22,17 +27,25 @@ class Model:
 
     tokenizer: Tokenizer
     info: ModelInfo
+    _adapter: Tenant | None = None
 
     def __init__(self, options: LoadOptions, on_progress: OnProgress | None) -> None:
         self.folder: Path = options.folder
         self.name = options.folder.name
-        self.failure: str | None = None  # why the model can no longer generate
+        # The copies that `adapted` makes share all that follows, so none of it is ever rebound.
+        self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._on_progress = on_progress
         self._settled = asyncio.Event()  # the load has succeeded or failed
         self._group_ids = itertools.count()
         self._groups: dict[int, asyncio.Queue[Event | Failed]] = {}
         self._stats_waiters: deque[asyncio.Queue[EngineStats | Failed]] = deque()
         self._worker = WorkerProcess(options, self._receive)
+        self.adapters = AdapterPool(options.adapter_slots, self._worker.send)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the model can no longer generate."""
+        return self._failure.result() if self._failure.done() else None
 
     @classmethod
     async def load(cls, options: LoadOptions, on_progress: OnProgress | None = None) -> Self:
@@ -56,6 +69,14 @@ class Model:
         self._fail(Failed("The model was unloaded."))
         await self._worker.stop()
 
+    @asynccontextmanager
+    async def adapted(self, stack: Stack, name: str) -> AsyncIterator[Self]:
+        """This model under another name, generating with `stack`. Raises as AdapterPool.hold."""
+        async with self.adapters.hold(stack) as tenant:
+            view = copy.copy(self)
+            view.name, view._adapter = name, tenant
+            yield view
+
     def check(self, request: GenerationRequest) -> None:
         """Raises RequestError for a request that the engine must not see."""
         RequestChecker(self.info, self.tokenizer).check(request)
@@ -68,23 +89,29 @@ class Model:
             raise GenerationError(self.failure)
         for request in requests:
             self.check(request)
+        if tenant := self._adapter:
+            adapter = AdapterSlot(tenant.slot, tenant.digest)
+            requests = [replace(request, adapter=adapter) for request in requests]
         group, unfinished = next(self._group_ids), len(requests)
-        queue = self._groups[group] = asyncio.Queue()
-        self._worker.send(Submit(group, list(requests)))
-        try:
-            while unfinished:
-                items = [await queue.get()]
-                items += [queue.get_nowait() for _ in range(queue.qsize())]
-                if events := [item for item in items if isinstance(item, Event)]:
-                    unfinished -= sum(event.finish is not None for event in events)
-                    yield events
-                if unfinished and (failed := [i for i in items if isinstance(i, Failed)]):
-                    message, param = failed[0].message, failed[0].param
-                    raise RequestError(message, param) if param else GenerationError(message)
-        finally:
-            del self._groups[group]
-            if unfinished:
-                self._worker.send(Cancel(group))
+        # An abandoned generator may outlive `adapted`. Were the slot refilled before the cancel,
+        # pages of another adapter would be cached under this one's digest.
+        with self.adapters.keep(tenant) if tenant else nullcontext():
+            queue = self._groups[group] = asyncio.Queue()
+            self._worker.send(Submit(group, list(requests)))
+            try:
+                while unfinished:
+                    items = [await queue.get()]
+                    items += [queue.get_nowait() for _ in range(queue.qsize())]
+                    if events := [item for item in items if isinstance(item, Event)]:
+                        unfinished -= sum(event.finish is not None for event in events)
+                        yield events
+                    if unfinished and (failed := [i for i in items if isinstance(i, Failed)]):
+                        message, param = failed[0].message, failed[0].param
+                        raise RequestError(message, param) if param else GenerationError(message)
+            finally:
+                del self._groups[group]
+                if unfinished:
+                    self._worker.send(Cancel(group))
 
     async def stats(self) -> EngineStats:
         """Answered between two steps, after everything that was sent before."""
@@ -109,13 +136,16 @@ class Model:
                 self._settled.set()
             case EngineStats():
                 self._stats_waiters.popleft().put_nowait(report)
+            case Filled():
+                self.adapters.receive(report)
             case Failed():
                 self._fail(report)
 
     def _fail(self, failed: Failed) -> None:
         if self.failure is None:
-            self.failure = failed.message
+            self._failure.set_result(failed.message)
             self._settled.set()
+            self.adapters.fail(failed.message)
             for queue in self._groups.values():
                 queue.put_nowait(failed)
             for waiter in self._stats_waiters:

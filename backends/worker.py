@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from backends.messages import AskStats, Cancel, Command, Failed, Progress, Report, Submit
+from backends.messages import (
+    AskStats,
+    Cancel,
+    Command,
+    Empty,
+    Failed,
+    Fill,
+    Progress,
+    Report,
+    Submit,
+)
 from common.errors import LoadError
 from common.loading import LoadOptions
 from common.logs import setup_logging
@@ -17,8 +27,11 @@ from common.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from backends.engine.engine import Engine
+    from backends.exl2.lora.filler import SlotFiller
 
     Pipe = Connection[Report, Command]
+
+_READING_POLL = 0.005  # seconds between an idle worker's looks at an adapter that is being read
 
 
 def run(pipe: "Pipe", options: LoadOptions) -> None:
@@ -44,6 +57,7 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions) -> None:
     from backends.engine.engine import Engine
     from backends.engine.speculation.draft import check_tokenizers
     from backends.exl2.loader import load
+    from backends.exl2.lora.filler import SlotFiller
 
     # Torch's threads spin while they wait for each other, so one that must share its core with
     # the server slows them all many times over.
@@ -56,17 +70,21 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions) -> None:
             folder = speculation.draft.folder
             check_tokenizers(tokenizer, Tokenizer(folder), folder.name)
         engine = Engine(runner, info, tokenizer, pipe.send, speculation, draft)
+        assert runner.adapters  # only a draft model has none
+        filler = SlotFiller(runner.adapters, pipe.send)
         # A full collection over everything that was just loaded would stall the streams.
         gc.collect()
         gc.freeze()
         pipe.send(info)
         while True:
-            while not engine.busy or pipe.poll():
-                _obey(pipe.recv(), engine, pipe)
-            engine.step()
+            while pipe.poll(0 if engine.busy else _READING_POLL if filler.busy else None):
+                _obey(pipe.recv(), engine, filler, pipe)
+            filler.step()
+            if engine.busy:
+                engine.step()
 
 
-def _obey(command: Command, engine: "Engine", pipe: "Pipe") -> None:
+def _obey(command: Command, engine: "Engine", filler: "SlotFiller", pipe: "Pipe") -> None:
     match command:
         case Submit(group, requests):
             engine.submit(group, requests)
@@ -74,3 +92,7 @@ def _obey(command: Command, engine: "Engine", pipe: "Pipe") -> None:
             engine.cancel(group)
         case AskStats():
             pipe.send(engine.stats())
+        case Fill(slot, stack):
+            filler.fill(slot, stack)
+        case Empty(slot):
+            filler.empty(slot)

@@ -5,9 +5,11 @@ are whole. So a download that was cut short is never taken for a model, and can 
 if the repository has changed since.
 """
 
+import asyncio
 import hashlib
 import io
 import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -90,6 +92,26 @@ def download(spec: DownloadSpec, folder: Path, on_progress: OnProgress | None = 
         reason = reason.replace(token, "<token>") if token else reason
         raise DownloadError(f"Cannot download {spec.repo_id}: {reason}.") from None
     logger.info("Downloaded {} to {}", spec.repo_id, folder.absolute())
+
+
+async def download_in_thread(
+    spec: DownloadSpec, folder: Path, on_progress: OnProgress | None = None
+) -> None:
+    """`on_progress` runs on the loop. Once cancelled, the thread stops at a file's next piece."""
+    loop, cancelled = asyncio.get_running_loop(), threading.Event()
+
+    def report(done: int, total: int) -> None:
+        if cancelled.is_set():
+            raise DownloadError("The download was stopped.")
+        if on_progress:
+            loop.call_soon_threadsafe(on_progress, done, total)
+
+    try:
+        await asyncio.to_thread(download, spec, folder, report)
+    except asyncio.CancelledError:
+        cancelled.set()
+        logger.info("The download of {} was stopped. The same request resumes it.", spec.repo_id)
+        raise
 
 
 def _download(spec: DownloadSpec, token: str | None, folder: Path, report: OnProgress) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from loguru import logger
 
 from backends.model import Model
+from common.adapters import Stack, stack_bytes
 from common.config.setup import ModelSetup
 from common.errors import GenerationError, LoadError, TortieError
 from common.progress import OnProgress, progress_bar
@@ -23,6 +24,7 @@ class ServedModel:
     template: ChatTemplate | None
     setup: ModelSetup
     created: int = field(default_factory=lambda: int(time.time()))
+    loras: Stack = ()  # applied to every request
 
 
 class ModelSlot:
@@ -86,12 +88,19 @@ class ModelSlot:
             self._may_be_free.set()
 
     async def load(
-        self, setup: ModelSetup, on_progress: OnProgress | None = None, hurry: bool = False
+        self,
+        setup: ModelSetup,
+        on_progress: OnProgress | None = None,
+        hurry: bool = False,
+        loras: Stack = (),
     ) -> None:
-        """`hurry` fails the running requests. After a LoadError no model is loaded."""
+        """`hurry` fails the running requests. After a LoadError no model is loaded.
+
+        `loras` are for a model that is not in place yet. They are read when first used.
+        """
         async with self._turn_to_change(hurry):
             if self.served is None or self.served.setup != setup or self.failure:
-                await self._replace(setup, on_progress)
+                await self._replace(setup, on_progress, loras)
             elif self.asleep:
                 await self._wake(on_progress)
 
@@ -102,6 +111,9 @@ class ModelSlot:
 
     def set_template(self, template: ChatTemplate | None) -> None:
         self.served = replace(self.require(), template=template)
+
+    def set_loras(self, loras: Stack) -> None:
+        self.served = replace(self.require(), loras=loras)
 
     async def sleep_when_idle(self, seconds: float) -> None:
         """Runs until it is cancelled."""
@@ -126,16 +138,20 @@ class ModelSlot:
         finally:
             self._in_a_hurry -= hurry
 
-    async def _replace(self, setup: ModelSetup, on_progress: OnProgress | None = None) -> None:
+    async def _replace(
+        self, setup: ModelSetup, on_progress: OnProgress | None = None, loras: Stack = ()
+    ) -> None:
         if self._holders and not self._in_a_hurry:
             logger.info("The load waits for {} running requests.", len(self._holders))
         while self._holders and not self._in_a_hurry:
             self._may_be_free.clear()
             await self._may_be_free.wait()
+        if self.served and self.served.model.folder == setup.options.folder:
+            loras = self.served.loras  # they still fit, whatever the new settings
         await self._vacate()
-        model = await self._start(setup, on_progress)
+        model = await self._start(setup, loras, on_progress)
         template = find_template(model.folder, setup.prompt_template)
-        self.served = ServedModel(model, template, setup)
+        self.served = ServedModel(model, template, setup, loras=loras)
         if template:
             logger.info("Chat template: {}", template.name)
         else:
@@ -147,8 +163,9 @@ class ModelSlot:
 
     async def _wake(self, on_progress: OnProgress | None = None) -> None:
         """After a failure the model is still asleep, since the memory may be free next time."""
+        served = self.require()
         try:
-            model = await self._start(self.require().setup, on_progress)
+            model = await self._start(served.setup, served.loras, on_progress)
         except LoadError as error:
             raise GenerationError(f"The idle model could not be loaded again. {error}") from error
         self.served, self.asleep = replace(self.require(), model=model), False
@@ -160,7 +177,10 @@ class ModelSlot:
             await served.model.unload()
             logger.info("Unloaded {}", served.model.name)
 
-    async def _start(self, setup: ModelSetup, on_progress: OnProgress | None) -> Model:
+    async def _start(
+        self, setup: ModelSetup, loras: Stack, on_progress: OnProgress | None
+    ) -> Model:
+        reserve = setup.options.adapter_reserve + stack_bytes(loras)
         logger.info("Loading {}", setup.options.folder.name)
         with progress_bar("Loading") as show:
 
@@ -169,6 +189,6 @@ class ModelSlot:
                 if on_progress:
                     on_progress(loaded, modules)
 
-            model = await Model.load(setup.options, report)
+            model = await Model.load(replace(setup.options, adapter_reserve=reserve), report)
         self._last_used = time.monotonic()
         return model

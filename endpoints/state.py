@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,15 +10,19 @@ from fastapi import Depends, HTTPException, Request
 from loguru import logger
 from starlette.requests import ClientDisconnect
 
+from common.adapters import Stack, find_adapter, has_adapter
 from common.config import Config
-from common.config.setup import ModelSetup, setup_on_request
-from common.errors import TortieError
+from common.config.setup import ModelSetup, setup_at_start, setup_on_request
+from common.downloads import DownloadError
+from common.errors import ConfigError, LoadError, TortieError
 from common.model_folders import has_model, is_tagged_letter, name_parts
+from endpoints.adapter_shelf import AdapterShelf, is_repository
 from endpoints.errors import blaming
 from endpoints.keys import Keys, Permission, offered_keys
 from endpoints.lifetime import lifetime_of
 from endpoints.presets import Preset
 from endpoints.slot import ModelSlot, ServedModel
+from endpoints.transport import while_connected
 
 __all__ = ["ServedModel", "ServerState", "State"]
 
@@ -30,6 +34,21 @@ class ServerState:
     slot: ModelSlot = field(default_factory=ModelSlot)
     preset: Preset = field(default_factory=Preset)
     _tasks: set[asyncio.Task[None]] = field(default_factory=set, init=False)
+    shelf: AdapterShelf = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shelf = AdapterShelf(self.config.lora, self.start_task)
+
+    async def load_at_start(self, name: str) -> None:
+        """The configured model and its adapters. Raises ConfigError and LoadError."""
+        setup, config = setup_at_start(self.config, name), self.config.lora
+        loras = tuple(
+            find_adapter(config.lora_dir, it.name or "", it.scaling) for it in config.loras
+        )
+        await self.slot.load(setup, loras=loras)
+        if loras:
+            async with self.slot.require().model.adapters.hold(loras):
+                logger.info("Applying to every request: {}", ", ".join(it.name for it in loras))
 
     def permission(self, request: Request) -> Permission | None:
         """What the best of the request's keys allows."""
@@ -40,14 +59,40 @@ class ServerState:
 
     async def model_for(self, request: Request, name: str | None) -> ServedModel:
         """The model that answers a request whose `model` field is `name`, loaded first if need be.
-        It stays loaded until the reply has ended."""
+        It generates with the adapters in force, and stays loaded until the reply has ended."""
         # A second hold could queue behind a load that is waiting for the first.
         if "served" not in request.scope:
-            hold = self.slot.hold(partial(self._inline_setup, request, name))
-            with blaming("model"):
-                request.scope["served"] = await lifetime_of(request).enter_async_context(hold)
+            with blaming("model", LoadError, ConfigError, DownloadError):
+                request.scope["served"] = await self._hold_named(request, name)
         served: ServedModel = request.scope["served"]
         return served
+
+    async def hold_bare(self, request: Request, name: str | None = None) -> ServedModel:
+        """As `model_for`, but once a request, and with no adapter: not even those in `loras`."""
+        hold = self.slot.hold(partial(self._inline_setup, request, name))
+        return await lifetime_of(request).enter_async_context(hold)
+
+    async def adapt(
+        self, request: Request, served: ServedModel, own: Stack, name: str | None = None
+    ) -> ServedModel:
+        """Gives a bare model its `loras` and the request's `own` adapters, until the reply has
+        ended. Raises LoadError."""
+        # Who picks a listed adapter that is applied already does not want it twice.
+        applied = [adapter._replace(scaling=1) for adapter in served.loras]
+        stack = served.loras if len(own) == 1 and own[0] in applied else served.loras + own
+        if not stack:
+            return served
+        hold = served.model.adapted(stack, name or served.model.name)
+        model = await while_connected(request, lifetime_of(request).enter_async_context(hold))
+        return replace(served, model=model)
+
+    def names_the_model(self, name: str) -> bool:
+        """By its own name or a dummy one. LoRAX's clients give the first with its Hub owner."""
+        if name in self.config.model.listed_dummies():
+            return True
+        if is_repository(name) and not has_adapter(self.config.lora.lora_dir, name):
+            name = name.partition("/")[2]
+        return self.slot.served is not None and name == self.slot.served.model.name
 
     def require_model(self) -> ServedModel:
         """For routes that only describe the model: they neither wait for it nor wake it."""
@@ -72,6 +117,17 @@ class ServerState:
             logger.opt(exception=None if isinstance(error, TortieError) else error).error(
                 "{}", error
             )
+
+    async def _hold_named(self, request: Request, name: str | None) -> ServedModel:
+        if not (name and self._means_adapter(name)):
+            return await self.adapt(request, await self.hold_bare(request, name), ())
+        adapter = await self.shelf.find(name)  # a download must not keep a load waiting
+        return await self.adapt(request, await self.hold_bare(request), (adapter,), adapter.name)
+
+    def _means_adapter(self, name: str) -> bool:
+        lora, model_dir = self.config.lora, self.config.model.model_dir
+        on_hub = lora.download_loras and is_repository(name) and not has_model(model_dir / name)
+        return not self.names_the_model(name) and (on_hub or has_adapter(lora.lora_dir, name))
 
     async def _inline_setup(self, request: Request, name: str | None) -> ModelSetup | None:
         """What must be loaded for `name`. None leaves the request to the model in place."""

@@ -1,17 +1,11 @@
 """Fetching a repository of the Hub into the model folder."""
 
-import asyncio
-import threading
-from pathlib import Path
-
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
-from loguru import logger
 from pydantic import ConfigDict
 from sse_starlette import EventSourceResponse
 
-from common.downloads import DownloadError, DownloadSpec, download
-from common.progress import OnProgress
+from common.downloads import DownloadSpec, download_in_thread
 from endpoints.auth import require_admin
 from endpoints.bodies import Body
 from endpoints.errors import blaming
@@ -39,7 +33,7 @@ async def download_repository(request: Request, body: DownloadBody, state: State
         folder = body.destination(state.config)
     reply = {"download_path": str(folder.absolute())}
     if not body.stream:
-        await while_connected(request, _download(body, folder, lambda done, total: None))
+        await while_connected(request, download_in_thread(body, folder))
         return JSONResponse(reply)
 
     stream = ProgressStream(state.config.network.send_tracebacks)
@@ -48,26 +42,9 @@ async def download_repository(request: Request, body: DownloadBody, state: State
         stream.report({"status": "processing", "downloaded_bytes": done, "total_bytes": total})
 
     async def download_and_report() -> None:
-        await _download(body, folder, on_progress)
+        await download_in_thread(body, folder, on_progress)
         stream.report({"status": "finished", **reply})
 
     task = state.start_task(download_and_report())
     lifetime_of(request).callback(task.cancel)
     return EventSourceResponse(stream.follow(task), sep="\n")
-
-
-async def _download(spec: DownloadSpec, folder: Path, on_progress: OnProgress) -> None:
-    """Once cancelled, its thread stops at the next piece of a file."""
-    loop, cancelled = asyncio.get_running_loop(), threading.Event()
-
-    def report(done: int, total: int) -> None:
-        if cancelled.is_set():
-            raise DownloadError("The download was stopped.")
-        loop.call_soon_threadsafe(on_progress, done, total)
-
-    try:
-        await asyncio.to_thread(download, spec, folder, report)
-    except asyncio.CancelledError:
-        cancelled.set()
-        logger.info("The download of {} was stopped. The same request resumes it.", spec.repo_id)
-        raise

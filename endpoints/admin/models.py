@@ -2,17 +2,16 @@
 
 import asyncio
 from dataclasses import asdict
-from pathlib import Path
 
 from fastapi import APIRouter, Depends, Response
 from fastapi.responses import JSONResponse
 
 from backends.model import Model
+from common.adapters import list_adapters
 from common.errors import GenerationError
-from common.model_folders import list_models
 from endpoints.auth import Caller, require_key
+from endpoints.cards import card, card_list
 from endpoints.errors import Failure, Json
-from endpoints.keys import Permission
 from endpoints.slot import ModelSlot, ServedModel
 from endpoints.state import State
 
@@ -20,21 +19,34 @@ router = APIRouter(prefix="/v1", tags=["Models"], dependencies=[Depends(require_
 
 
 @router.get("/models")
-@router.get("/model/list", include_in_schema=False)
+async def list_cards_and_adapters(state: State, caller: Caller) -> Json:
+    """What a request's `model` can name: the cards of /v1/model/list, and then the adapters."""
+    listing = await list_cards(state, caller)
+    if served := state.slot.served:
+        taken = {listed["id"] for listed in listing["data"]}
+        names = await asyncio.to_thread(list_adapters, state.config.lora.lora_dir)
+        parent = {"parent": served.model.name}
+        listing["data"] += [
+            card(name, served.created) | parent for name in names if name not in taken
+        ]
+    return listing
+
+
+@router.get("/model/list")
 async def list_cards(state: State, caller: Caller) -> Json:
     """Any dummy names, the loaded model, and for an admin the others in the model folder."""
     created = dict.fromkeys(state.config.model.listed_dummies(), 0)
     if served := state.slot.served:
         created[served.model.name] = served.created
-    return await _list(created, state.config.model.model_dir, caller)
+    return await card_list(created, state.config.model.model_dir, caller)
 
 
 @router.get("/models/{name:path}")
 async def retrieve_card(name: str, state: State, caller: Caller) -> Response:
     """One of the cards that /v1/models lists."""
-    for card in (await list_cards(state, caller))["data"]:
-        if card["id"] == name:
-            return JSONResponse(card)
+    for listed in (await list_cards_and_adapters(state, caller))["data"]:
+        if listed["id"] == name:
+            return JSONResponse(listed)
     message = f"There is no model {name!r}. /v1/models lists them."
     return Failure(404, message, "model", "model_not_found").response()
 
@@ -45,16 +57,7 @@ async def list_draft_cards(state: State, caller: Caller) -> Json:
     created = {}
     if (served := state.slot.served) and (draft := served.setup.options.speculation.draft):
         created[draft.folder.name] = served.created
-    return await _list(created, state.config.draft_model.draft_model_dir, caller)
-
-
-@router.get("/model/embedding/list")
-@router.get("/loras", include_in_schema=False)
-@router.get("/lora/list", include_in_schema=False)
-@router.get("/lora", include_in_schema=False)
-async def list_unsupported() -> Json:
-    """Front ends ask for these as they connect. Tortie loads no such models, so it offers none."""
-    return {"object": "list", "data": []}
+    return await card_list(created, state.config.draft_model.draft_model_dir, caller)
 
 
 @router.get("/model")
@@ -63,7 +66,7 @@ async def current_card(state: State) -> Json:
     is unloaded for being idle."""
     served = state.require_model()
     model, template = served.model, served.template
-    return _card(model.name, served.created) | {
+    return card(model.name, served.created) | {
         "logging": state.config.logging.model_dump(),
         "parameters": {
             **asdict(model.info),
@@ -80,14 +83,7 @@ def _draft_card(served: ServedModel) -> Json | None:
     options, info = served.setup.options.speculation.draft, served.model.info.draft
     if options is None or info is None:
         return None
-    return _card(options.folder.name, served.created) | {"parameters": asdict(info)}
-
-
-async def _list(created: dict[str, int], model_dir: Path, caller: Permission) -> Json:
-    if caller == "admin":
-        on_disk = await asyncio.to_thread(_on_disk, model_dir)
-        created |= {name: time for name, time in on_disk.items() if name not in created}
-    return {"object": "list", "data": [_card(*model) for model in created.items()]}
+    return card(options.folder.name, served.created) | {"parameters": asdict(info)}
 
 
 async def _engine(slot: ModelSlot, model: Model) -> Json | None:
@@ -97,11 +93,3 @@ async def _engine(slot: ModelSlot, model: Model) -> Json | None:
         if slot.asleep:  # perhaps only since the question was put
             return None
         raise
-
-
-def _on_disk(model_dir: Path) -> dict[str, int]:
-    return {name: int((model_dir / name).stat().st_mtime) for name in list_models(model_dir)}
-
-
-def _card(name: str, created: int) -> Json:
-    return {"id": name, "object": "model", "created": created, "owned_by": "tortie"}

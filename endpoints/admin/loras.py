@@ -1,0 +1,93 @@
+"""TabbyAPI's routes for the adapters that apply to every request."""
+
+import asyncio
+from collections.abc import Sequence
+
+from fastapi import APIRouter, Depends, Request
+from loguru import logger
+from pydantic import ConfigDict, Field
+
+from backends.model import Model
+from common.adapters import Adapter, find_adapter, list_adapters
+from common.errors import LoadError, RequestError
+from endpoints.auth import Caller, require_admin, require_key
+from endpoints.bodies import Body
+from endpoints.cards import card
+from endpoints.errors import Json, blaming
+from endpoints.state import State
+
+router = APIRouter(prefix="/v1", tags=["Adapters"], dependencies=[Depends(require_key)])
+
+
+class LoraBody(Body):
+    name: str
+    """A folder in lora_dir."""
+    scaling: float = 1.0
+
+
+class LoadLorasBody(Body):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"loras": [{"name": "pirate", "scaling": 1.0}]}]}
+    )
+
+    loras: list[LoraBody] = Field(min_length=1)
+
+
+@router.get("/loras")
+@router.get("/lora/list", include_in_schema=False)
+async def list_loras(state: State, caller: Caller) -> Json:
+    """For an admin, the adapters in lora_dir. For others, those that apply to every request."""
+    if caller != "admin":
+        return await applied_loras(state)
+    names = await asyncio.to_thread(list_adapters, state.config.lora.lora_dir)
+    return _listing([(name, None) for name in names], state)
+
+
+@router.get("/lora")
+async def applied_loras(state: State) -> Json:
+    """The adapters that apply to every request."""
+    loras = state.slot.served.loras if state.slot.served else ()
+    return _listing([(adapter.name, adapter.scaling) for adapter in loras], state)
+
+
+@router.post("/lora/load", dependencies=[Depends(require_admin)])
+async def load_loras(request: Request, body: LoadLorasBody, state: State) -> Json:
+    """Replace the adapters that apply to every request. Running requests keep the old ones.
+    If none can be loaded, nothing changes."""
+    model = (await state.hold_bare(request)).model
+    loaded, errors = [], {}
+    for lora in body.loras:
+        try:
+            adapter = find_adapter(state.config.lora.lora_dir, lora.name, lora.scaling)
+            await _try(model, adapter)
+        except LoadError as error:
+            logger.warning("{}", error)
+            errors[lora.name] = str(error)
+        else:
+            loaded.append(adapter)
+    if not loaded:
+        raise RequestError(" ".join(errors.values()), "loras")
+    with blaming("loras"):
+        await _try(model, *loaded)
+    state.slot.set_loras(tuple(loaded))
+    return {"success": [it.name for it in loaded], "failure": list(errors), "errors": errors}
+
+
+@router.post("/lora/unload", dependencies=[Depends(require_admin)])
+async def unload_loras(state: State) -> None:
+    """Apply no adapter unless a request names one, and free those that are not in use."""
+    state.slot.set_loras(())
+    state.require_model().model.adapters.evict_idle()
+
+
+async def _try(model: Model, *stack: Adapter) -> None:
+    async with model.adapters.hold(stack):
+        pass
+
+
+def _listing(loras: Sequence[tuple[str, float | None]], state: State) -> Json:
+    created = state.slot.served.created if state.slot.served else 0
+    cards = [
+        card(name, created) | {"object": "lora", "scaling": scaling} for name, scaling in loras
+    ]
+    return {"object": "list", "data": cards}

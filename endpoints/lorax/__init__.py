@@ -1,0 +1,1 @@
+"""The routes of LoRAX, whose requests each name their adapter."""

@@ -1,0 +1,31 @@
+"""Failures as LoRAX's clients read them: a message, and the kind of exception to raise."""
+
+from collections.abc import Mapping
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+
+from endpoints.errors import DialectRoute, Failure, Json
+
+# By our status: LoRAX's, and its name for the kind.
+_KINDS = {
+    400: (422, "validation"),
+    401: (401, "unauthorized"),
+    429: (429, "overloaded"),
+    500: (500, "incomplete_generation"),
+    503: (424, "generation"),
+}
+
+
+class LoraxRoute(DialectRoute):
+    def refusal(self, failure: Failure, headers: Mapping[str, str] | None) -> Response:
+        return JSONResponse(error_body(failure), _kind(failure)[0], headers)
+
+
+def error_body(failure: Failure) -> Json:
+    body = {"error": failure.body()["detail"], "error_type": _kind(failure)[1]}
+    return body | ({"trace": failure.trace} if failure.trace else {})
+
+
+def _kind(failure: Failure) -> tuple[int, str]:
+    return _KINDS.get(failure.status, (failure.status, "validation"))
