@@ -4,12 +4,22 @@ import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from backends.engine.constraints.phases import Phases
 from backends.engine.pages import PAGE_SIZE, pages_for
 from backends.engine.rolling import rolled
+from common.alphabet import bytes_alphabet
 from common.errors import RequestError
 from common.generation import GenerationRequest
 from common.loading import ModelInfo
 from common.tokenizer import Tokenizer
+
+
+def check_prefix(request: GenerationRequest) -> None:
+    """Raises RequestError if `reply_prefix` does not fit the grammar. It compiles: use a thread."""
+    phases = Phases(request)
+    held = phases.read(phases.first, request.reply_prefix.encode()).held
+    if request.grammar and held:
+        request.grammar.matcher(bytes_alphabet(), held)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +35,8 @@ class RequestChecker:
         self._check_ids(settings.allowed_tokens, "allowed_tokens")
         self._check_ids(request.stop_ids, "stop")
         self._check_bans(request)
+        if request.reasoning and not (request.reasoning.start and request.reasoning.end):
+            raise RequestError("A reasoning block needs a start tag and an end tag.", "reasoning")
         self._check_prompt(request.prompt, "prompt", request)
         if request.cfg_scale != 1:
             self._check_prompt(request.negative_prompt, "negative_prompt", request)

@@ -11,17 +11,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+from llguidance.gbnf_to_lark import is_lark_syntax
 
+from common.alphabet import Alphabet, bytes_alphabet
 from common.errors import RequestError
+from common.gbnf import lark_from_gbnf
 
 Schema = Mapping[str, Any] | bool
 
-LIMITS = LLParserLimits(verbose_errors=False)
 # What may follow a reasoning block's end, whole or in part, and belongs to neither side.
 REASONING_GAP = "\n\n"
 # Between two parts of a JSON value. If it were unbounded, a small model might never leave it.
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
+_LIMITS = LLParserLimits(verbose_errors=False)
 # Forcing would have one spelling of each literal, and call the tokenizer at every step.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
@@ -64,11 +66,24 @@ class Grammar:
     def lazy(self) -> bool:
         return bool(self.triggers or self.first_triggers)
 
-    def source(self, special_ids: Mapping[bytes, int]) -> str:
-        """For llguidance, given the ids of a tokenizer's special tokens."""
+    def matcher(self, alphabet: Alphabet, prefix: bytes = b"") -> LLMatcher:
+        """Compiled, and past `prefix`. Raises RequestError."""
+        source = self._source(alphabet.control_ids)
+        matcher = LLMatcher(alphabet.tokenizer, source, log_level=0, limits=_LIMITS)
+        taken = matcher.try_consume_tokens(alphabet.spell(prefix))
+        if matcher.is_error():
+            raise _refusal(self.field, matcher.get_error())
+        if taken < len(prefix):
+            misfit = prefix[taken : taken + 20].decode(errors="replace")
+            raise RequestError(
+                f"The given start of the reply does not fit {self.field}, from {misfit!r} on.",
+                self.field,
+            )
+        return matcher
 
+    def _source(self, control_ids: Mapping[bytes, int]) -> str:
         def or_token(text: str, before: str = "") -> str:
-            token = special_ids.get(text.encode())
+            token = control_ids.get(text.encode())
             return "" if token is None else f" | {before}<[{token}]>"
 
         anything = "/(?s:.*)/ "
@@ -122,8 +137,7 @@ def lark_grammar(
         tuple(triggers),
         tuple(first_triggers),
     )
-    if error := LLMatcher.validate_grammar(grammar.source({}), limits=LIMITS):
-        raise refusal(field, error)
+    _try_out(grammar)
     return grammar
 
 
@@ -140,16 +154,38 @@ def regex_grammar(pattern: str, field: str) -> Grammar:
 
 def text_grammar(text: str, field: str) -> Grammar:
     """From a user's GBNF or Lark."""
+    text = text.removeprefix("\ufeff")
     try:
-        lark = text if is_lark_syntax(text) else gbnf_to_lark(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise refusal(field, str(error)) from None
+        lark = text if is_lark_syntax(text) else lark_from_gbnf(text)
+    except ValueError as error:
+        raise _refusal(field, str(error)) from None
     return lark_grammar(lark, field)
 
 
-def refusal(field: str, cause: str) -> RequestError:
-    cause = re.sub(r"\s+", " ", cause).strip()
-    return RequestError(f"{field} cannot be enforced: {cause}", field)
+def cause_of(error: str) -> str:
+    """llguidance's message in one line, without its view of the Lark, which may be our own."""
+    if "unknown special token" in error or "Token range" in error:
+        return "tokens cannot be named in a grammar. Write their text as a string."
+    cause, *_ = re.split(r"(?m)^ *\d+ \| |<non-verbose/>", error)
+    cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
+    return " ".join(re.sub(r"(?m)^ *\^+$", "", cause).split())
+
+
+def _try_out(grammar: Grammar) -> None:
+    """Some grammars compile, but match nothing or cannot be rolled back."""
+    alphabet = bytes_alphabet()
+    matcher = grammar.matcher(alphabet)
+    every_byte = alphabet.spell(bytes(range(256)))
+    if any(matcher.try_consume_tokens([token]) for token in every_byte):
+        matcher.rollback(1)
+    elif not matcher.is_error() and not matcher.is_accepting():
+        raise _refusal(grammar.field, "no text matches it.")
+    if matcher.is_error():
+        raise _refusal(grammar.field, matcher.get_error())
+
+
+def _refusal(field: str, error: str) -> RequestError:
+    return RequestError(f"{field} cannot be enforced: {cause_of(error)}", field)
 
 
 def _with_options(schema: Schema, field: str, lenient: bool) -> str:
@@ -158,4 +194,4 @@ def _with_options(schema: Schema, field: str, lenient: bool) -> str:
     try:
         return json.dumps({**whole, "x-guidance": options}, allow_nan=False)
     except ValueError as error:
-        raise refusal(field, str(error)) from None
+        raise _refusal(field, str(error)) from None

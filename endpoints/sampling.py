@@ -1,9 +1,10 @@
 """The fields that every dialect's generation request shares, with TabbyAPI's aliases."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
+from common.constraints import Grammar, json_grammar, regex_grammar, text_grammar
 from common.errors import RequestError
 from common.generation import GenerationRequest
 from common.sampling import SamplerSettings
@@ -13,6 +14,7 @@ from endpoints.sampling_values import (
     Bias,
     Count,
     Ids,
+    JsonSchema,
     JsonTexts,
     Limit,
     Share,
@@ -149,17 +151,12 @@ class SamplerFields(Body):
     negative_prompt: Text = ""
     """A whole prompt, to which no chat template is applied. Unset is BOS alone."""
 
-    json_schema: Any = None
-    """Refused: replies cannot be constrained."""
-    regex_pattern: Any = None
-    """Refused: replies cannot be constrained."""
-    grammar_string: Any = Field(None, validation_alias=AliasChoices("grammar_string", "grammar"))
-    """Refused: replies cannot be constrained."""
-
-    @field_validator("json_schema", "regex_pattern", "grammar_string")
-    @classmethod
-    def _refuse_constraints(cls, value: object) -> object:
-        raise ValueError("This server cannot enforce that constraint; leave the field out")
+    json_schema: JsonSchema | None = None
+    """The reply is one JSON value that fits this schema."""
+    regex_pattern: str = ""
+    """The whole reply matches this regular expression."""
+    grammar_string: str = Field("", validation_alias=AliasChoices("grammar_string", "grammar"))
+    """The whole reply follows this grammar, in GBNF or Lark."""
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
@@ -171,7 +168,10 @@ class SamplerFields(Body):
         return self
 
     def request(self, prompt: list[int], tokenizer: Tokenizer) -> GenerationRequest:
-        """All that these fields say. A dialect adds what is its own, such as logprobs."""
+        """All that these fields say. A dialect adds what is its own, such as logprobs.
+
+        It may compile a grammar, so call it in a thread.
+        """
         return GenerationRequest(
             prompt=prompt,
             sampler=self.sampler(),
@@ -185,7 +185,19 @@ class SamplerFields(Body):
             speculative_ngram=self.speculative_ngram,
             cfg_scale=self.cfg_scale,
             negative_prompt=() if self.cfg_scale == 1 else self._negative_ids(prompt, tokenizer),
+            grammar=self.constraint(),
         )
+
+    def constraint(self) -> Grammar | None:
+        """Raises RequestError for one that cannot be enforced, and for more than one."""
+        names = ("json_schema", "regex_pattern", "grammar_string")
+        if len(given := [name for name in names if getattr(self, name)]) > 1:
+            raise RequestError(f"Only one of {' and '.join(given)} can be enforced.", given[-1])
+        if self.json_schema:
+            return json_grammar(self.json_schema, "json_schema")
+        if self.regex_pattern:
+            return regex_grammar(self.regex_pattern, "regex_pattern")
+        return text_grammar(self.grammar_string, "grammar_string") if self.grammar_string else None
 
     def sampler(self) -> SamplerSettings:
         return SamplerSettings(

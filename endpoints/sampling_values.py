@@ -62,6 +62,10 @@ def _parse_json_list(value: object) -> object:
         raise ValueError("Input should be a list of strings, or one written as JSON") from None
 
 
+def _parse_json(value: object) -> object:
+    return from_json(value) if isinstance(value, str) else value
+
+
 def _cap_bias(bias: float) -> float:
     return max(-_MAX_BIAS, min(bias, _MAX_BIAS))
 
@@ -76,5 +80,8 @@ Bias = Annotated[float, AfterValidator(_cap_bias)]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 Texts = Many[Text]
 JsonTexts = Annotated[Texts, BeforeValidator(_parse_json_list)]
+JsonSchema = Annotated[
+    dict[str, Any], BeforeValidator(_parse_json), expecting("an object, or one written as JSON")
+]
 Ids = Annotated[Many[int], BeforeValidator(_split_ids)]
 Stops = Annotated[Many[str | StrictInt], expecting("a string, or a list of strings and ids")]

@@ -12,6 +12,10 @@ import torch
 from loguru import logger
 from torch import Tensor
 
+from backends.engine.constraints.compiler import Compiler
+from backends.engine.constraints.guide import Guide
+from backends.engine.constraints.lexicon import Lexicon
+from backends.engine.constraints.masks import Guided, mask_table
 from backends.engine.job import Branch, Job
 from backends.engine.pages import PAGE_SIZE, PagePool
 from backends.engine.runner import LOGIT_ROWS, Runner
@@ -45,6 +49,8 @@ class Engine:
         self._tokenizer = tokenizer
         self._emit = emit
         self._sampler = Sampler(runner.sampling, tokenizer, info.vocab_size)
+        self._lexicon = Lexicon(tokenizer, self._sampler.classes.size)
+        self._compiler = Compiler(self._lexicon)
         self._scheduler = Scheduler[Branch](
             PagePool(info.cache_size // PAGE_SIZE),
             info.chunk_size,
@@ -58,13 +64,18 @@ class Engine:
 
     @property
     def busy(self) -> bool:
+        return self._has_jobs or bool(self._compiler.pending)
+
+    @property
+    def _has_jobs(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting or self._sampling)
 
     def stats(self) -> EngineStats:
         scheduler = self._scheduler
+        compiling = sum(len(each.requests) for each in self._compiler.pending.values())
         return EngineStats(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + compiling,
             pages=scheduler.pool.size,
             free_pages=scheduler.pool.free,
             preemptions=scheduler.preemptions,
@@ -72,17 +83,20 @@ class Engine:
 
     def submit(self, group: int, requests: Sequence[GenerationRequest]) -> None:
         """The requests have passed `Model.check`."""
-        for choice, request in enumerate(requests):
-            job = Job(group, choice, request, self._tokenizer, self._sampler.classes, self._info)
-            for branch in job.branches:
-                self._scheduler.add(branch)
+        if any(request.grammar for request in requests):
+            self._compiler.start(group, requests)
+        else:
+            self._add(group, requests, self._compiler.guides(requests))
 
     def cancel(self, group: int) -> None:
+        self._compiler.cancel(group)
         for branch in [*self._scheduler.running, *self._scheduler.waiting]:
             if branch.job.group == group and not branch.job.ended:
                 self._end(branch.job)
 
     def step(self) -> None:
+        if self._compiler.pending:
+            self._add_compiled()
         # The host runs ahead neither to make guesses, nor before it knows their fate.
         if self._sampling and any(job.main.guesses for job in self._sampling[0]):
             self._record()
@@ -106,6 +120,22 @@ class Engine:
                 logger.opt(exception=error).error("A request failed")
                 self.cancel(job.group)
                 self._emit([(job.group, Failed(f"Generation failed: {error}"))])
+
+    def _add_compiled(self) -> None:
+        for group, (requests, guides) in self._compiler.take_finished(not self._has_jobs).items():
+            if error := guides.exception():
+                self._emit([(group, _failed(error))])
+            else:
+                self._add(group, requests, guides.result())
+
+    def _add(
+        self, group: int, requests: Sequence[GenerationRequest], guides: Sequence[Guide | None]
+    ) -> None:
+        classes = self._sampler.classes
+        for choice, (request, guide) in enumerate(zip(requests, guides, strict=True)):
+            job = Job(group, choice, request, self._tokenizer, classes, self._info, guide)
+            for branch in job.branches:
+                self._scheduler.add(branch)
 
     def _try(self, chunks: list[Chunk[Branch]]) -> Exception | None:
         try:
@@ -138,11 +168,17 @@ class Engine:
 
         jobs, states = _ready_jobs(rows, hidden)
         if states is not None:
-            settings = [row for job in jobs for row in job.rows()]
-            self._sampling = jobs, self._sampler.sample(self._runner.logits(states), settings)
-            for job, own in zip(jobs, _rows_of(jobs), strict=True):
-                for branch in job.branches:
-                    branch.pending_row, branch.hidden = own.start, None
+            self._sample(jobs, self._runner.logits(states))
+
+    def _sample(self, jobs: list[Job], logits: Tensor) -> None:
+        starts = [(job, own.start) for job, own in zip(jobs, _rows_of(jobs), strict=True)]
+        guided = [Guided(job.guide, row, job.main.guesses) for job, row in starts if job.guide]
+        masks = mask_table(guided, self._lexicon.alphabet.words, logits.device)
+        rows = [row for job in jobs for row in job.rows()]
+        self._sampling = jobs, self._sampler.sample(logits, rows, masks)
+        for job, row in starts:
+            for branch in job.branches:
+                branch.pending_row, branch.hidden = row, None
 
     def _record(self) -> None:
         if self._sampling is None:
@@ -156,8 +192,7 @@ class Engine:
             try:
                 outputs += [self._output(job, event) for event in job.confirm(drawn[own])]
             except (GenerationError, RequestError) as error:
-                param = error.param if isinstance(error, RequestError) else None
-                outputs.append((job.group, Failed(str(error), param)))
+                outputs.append((job.group, _failed(error)))
                 self.cancel(job.group)
             for branch in job.branches:
                 branch.pending_row = None
@@ -187,6 +222,10 @@ class Engine:
         job.ended = True
         for branch in job.branches:
             self._scheduler.remove(branch)
+
+
+def _failed(error: BaseException) -> Failed:
+    return Failed(str(error), error.param if isinstance(error, RequestError) else None)
 
 
 def _rows_of(jobs: list[Job]) -> list[slice]:

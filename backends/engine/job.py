@@ -8,6 +8,7 @@ from itertools import takewhile
 
 from torch import Tensor
 
+from backends.engine.constraints.guide import Guide
 from backends.engine.reply import Reply, Rewind
 from backends.engine.rolling import rolled
 from backends.engine.sampling.draw import NO_TOKEN, random_bits
@@ -15,7 +16,7 @@ from backends.engine.sampling.row import Row, Sample
 from backends.engine.sampling.token_classes import TokenClasses
 from backends.engine.scheduler import Context
 from backends.engine.speculation.odds import Record
-from common.errors import GenerationError, RequestError, TortieError
+from common.errors import GenerationError, RequestError
 from common.generation import Event, Finish, FinishReason, GenerationRequest, Score, Token
 from common.loading import ModelInfo
 from common.tokenizer import Tokenizer
@@ -44,10 +45,12 @@ class Job:
         tokenizer: Tokenizer,
         classes: TokenClasses,
         info: ModelInfo,
+        guide: Guide | None = None,
     ) -> None:
         self.group = group
         self.choice = choice
         self.request = request
+        self.guide = guide
         self.ended = False
         self.record = Record()
         self.prompt_scores: list[Score] = []
@@ -73,7 +76,10 @@ class Job:
         self._generated = -len(self._original)  # that token is not counted
         prompts[0] = prompts[0][: len(prompts[0]) + self._generated]
         healed_bytes = 0 if healed is None else len(tokenizer.token_bytes(healed))
-        self._reply = Reply(tokenizer, request, healed_bytes)
+        if guide and healed is not None:
+            guide.heal(healed_bytes)
+        may_stop = guide.complete_before if guide else None
+        self._reply = Reply(tokenizer, request, healed_bytes, may_stop)
         self.branches = [Branch(self, prompt) for prompt in prompts]
         self.main = self.branches[0]
         self._set_limits()
@@ -81,11 +87,12 @@ class Job:
         settings = request.sampler
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
         self._draws = 0
-        self._stop_ids = tokenizer.eos_ids | request.stop_ids
+        self._stop_ids = guide.stop_ids if guide else tokenizer.eos_ids | request.stop_ids
         self._banned = settings.banned_tokens.union(
             tokenizer.eos_ids if settings.ban_eos_token else ()
         )
-        self._tried: dict[int, set[int]] = {}  # by place in the reply: what began a banned string
+        # By place in the reply: what began a banned string, or crossed into the grammar unfit.
+        self._tried: dict[int, set[int]] = {}
         self._mirostat_mu = 2 * settings.mirostat_tau
 
     @property
@@ -138,10 +145,10 @@ class Job:
         right = sum(1 for _ in takewhile(lambda pair: pair[0].token == pair[1], pairs))
         self.record.note(len(guesses), right)
         self.main.computed -= len(guesses) - right
-        events = []
+        events: list[Event] = []
         for sample in samples[: right + 1]:
             if sample.token == NO_TOKEN:
-                raise self._nothing_left()
+                return [*events, self._end_without_token()]
             if event := self._accept(sample):
                 events.append(event)
             if self.main.stale or (event and event.finish):
@@ -151,18 +158,23 @@ class Job:
     def _accept(self, sample: Sample) -> Event | None:
         """Gives None while the token's text is held back."""
         token_id, settings = sample.token, self.request.sampler
+        guide = self.guide
         self._first_token_at = self._first_token_at or time.perf_counter()
         self._draws += 1
         self._generated += 1
         self._mirostat_mu += settings.mirostat_eta * (settings.mirostat_tau - sample.surprise)
         for branch in self.branches:
             branch.tokens.append(token_id)
-        if token_id in self._stop_ids and self._generated:
+        if token_id in self._stop_ids and self._generated and (guide is None or guide.complete):
             data = self._tokenizer.token_bytes(token_id)
             ending = Token(token_id, data.decode(errors="replace"), data, sample.score)
             reason: FinishReason = "stop_token" if token_id in self.request.stop_ids else "eos"
             return self.finish(reason, [], ending)
 
+        if guide and not guide.push(token_id):
+            guide.check()
+            self._rewind(1)
+            return None
         tokens = self._reply.push(token_id, sample.score)
         if isinstance(tokens, Rewind):
             self._rewind(tokens.tokens)
@@ -171,6 +183,8 @@ class Job:
             tokens = [token for token in tokens if token.data]  # healing may have added nothing
         if self._reply.stop_string is not None:
             return self.finish("stop_string", tokens)
+        if guide and guide.exhausted:
+            return self.finish("eos", tokens)
         if self._generated == self.max_tokens:
             return self.finish("length", tokens)
         for branch in self.branches:
@@ -195,6 +209,7 @@ class Job:
             dropped_tokens=self._dropped,
             accepted_guesses=self.record.accepted,
             rejected_guesses=self.record.rejected,
+            reasoning_tokens=self.guide.reasoning_tokens if self.guide else 0,
         )
         return self._event(tokens + self._reply.flush(), finish)
 
@@ -203,18 +218,32 @@ class Job:
         self._owes_scores = False
         return Event(self.choice, tokens, finish, scores)
 
-    def _nothing_left(self) -> TortieError:
-        if self._generated in self._tried:
-            return RequestError(
+    def _end_without_token(self) -> Event:
+        """A grammar that is complete overrules the bans on ending. Otherwise this raises."""
+        guide, grammar = self.guide, self.request.grammar
+        if guide:
+            guide.check()
+            if guide.held and guide.complete:
+                return self.finish("eos", [])
+        if self._generated in self._tried and self.request.banned_strings:
+            raise RequestError(
                 "Every token that is allowed begins a banned string.", "banned_strings"
             )
-        return GenerationError(
+        if guide and grammar and not guide.complete:
+            raise RequestError(
+                f"No token is left to choose: all that {grammar.field} allows next are banned, or "
+                "the model has none for it.",
+                grammar.field,
+            )
+        raise GenerationError(
             "No token is left to choose: all are banned, or the model has overflowed."
         )
 
     def _token_to_heal(self, prompt: list[int], classes: TokenClasses) -> int | None:
         request, last = self.request, prompt[-1]
         wanted = request.token_healing and self.max_tokens and not request.score_prompt
+        if self.guide and self.guide.choices():  # its tokens are judged whole
+            return None
         ordinary = last < classes.size and last not in self._tokenizer.special_ids
         return last if wanted and ordinary and len(prompt) > 1 else None
 
@@ -224,6 +253,8 @@ class Job:
 
     def _rewind(self, count: int) -> None:
         self._generated -= count
+        if self.guide:
+            self.guide.rewind(count)
         self._tried = {at: ids for at, ids in self._tried.items() if at <= self._generated}
         self._tried.setdefault(self._generated, set()).add(self.main.tokens[-count:][0])
         for branch in self.branches:

@@ -1,9 +1,9 @@
 """Turns sampled ids into the tokens of a reply, holding back what may begin a stop or a ban."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import AnyStr, NamedTuple
 
 from common.generation import GenerationRequest, Score, Token
 from common.tokenizer import TextStream, Tokenizer
@@ -15,6 +15,14 @@ class Rewind(NamedTuple):
     tokens: int
 
 
+class _Stop(NamedTuple):
+    """A stop string in the held text."""
+
+    start: int
+    end: int
+    first_byte: int
+
+
 class _Phrases:
     def __init__(self, phrases: Iterable[str]) -> None:
         self._phrases = [phrase for phrase in phrases if phrase]
@@ -23,12 +31,10 @@ class _Phrases:
     def __bool__(self) -> bool:
         return bool(self._phrases)
 
-    def find(self, text: str) -> tuple[int, int] | None:
-        """The end and start of the one that is complete first, whatever the token boundaries."""
-        found = (
-            (at + len(phrase), at) for phrase in self._phrases if (at := text.find(phrase)) >= 0
-        )
-        return min(found, default=None)
+    def find(self, text: str) -> list[tuple[int, int]]:
+        """The end and start of each in the text, in the order that they are complete."""
+        held = (phrase for phrase in self._phrases if phrase in text)
+        return sorted((at + len(phrase), at) for phrase in held for at in _places(text, phrase))
 
     def clear_until(self, text: str) -> int:
         """Where the text could still turn into one of them."""
@@ -40,6 +46,12 @@ class _Phrases:
         return len(text)
 
 
+def _places(text: AnyStr, phrase: AnyStr) -> Iterator[int]:
+    at = -1
+    while (at := text.find(phrase, at + 1)) >= 0:
+        yield at
+
+
 def _folded(text: str) -> str:
     """In lower case, with every character in its place."""
     return "".join(character.lower()[0] for character in text)
@@ -48,8 +60,18 @@ def _folded(text: str) -> str:
 class Reply:
     """Tokens are held and released whole, so that each stays with its logprobs."""
 
-    def __init__(self, tokenizer: Tokenizer, request: GenerationRequest, healed: int = 0) -> None:
-        """The first `healed` bytes repeat the end of the prompt, and are left out."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        request: GenerationRequest,
+        healed: int = 0,
+        may_stop: Callable[[int], bool] | None = None,
+    ) -> None:
+        """The first `healed` bytes repeat the end of the prompt, and are left out.
+
+        A stop string is ordinary text unless `may_stop` agrees to the number of bytes it would cut.
+        """
+        self._may_stop = may_stop
         self.stop_string: str | None = None  # the one that ended the reply
         self._tokenizer = tokenizer
         self._first_stream = partial(TextStream, tokenizer, request.starts_text, skip=healed)
@@ -65,12 +87,13 @@ class Reply:
         self._held.append(Token(token_id, *self._stream.push(token_id), score))
         self._breaks.append(not self._stream.pending)
         text = "".join(token.text for token in self._held)
-        stop, ban = self._stops.find(text), self._bans.find(_folded(text)) if self._bans else None
-        if ban and not (stop and stop[0] <= ban[0]):
-            return self._rewind(self._whole_tokens(ban[1]))
+        stop = self._first_stop(text) if self._stops else None
+        bans = self._bans.find(_folded(text)) if self._bans else None
+        if bans and not (stop and stop.end <= bans[0][0]):
+            return self._rewind(self._whole_tokens(bans[0][1]))
         if stop:
-            self.stop_string = text[stop[1] : stop[0]]
-            return self._cut(stop[1], self.stop_string)
+            self.stop_string = text[stop.start : stop.end]
+            return self._cut(stop.start, stop.first_byte)
         count = self._certain_tokens(len(self._held))
         # A held token may yet be taken back, so it cannot vouch for the text before it.
         while (
@@ -87,6 +110,16 @@ class Reply:
             last = self._held[-1]
             self._held[-1] = last._replace(text=last.text + self._stream.flush())
         return self._take(len(self._held))
+
+    def _first_stop(self, text: str) -> _Stop | None:
+        for end, start in self._stops.find(text):
+            data, phrase = b"".join(token.data for token in self._held), text[start:end]
+            # The text may have U+FFFD for any number of bytes, so the phrase is sought again.
+            starts = dict(zip(_places(text, phrase), _places(data, phrase.encode()), strict=False))
+            first_byte = starts.get(start, len(data))
+            if self._may_stop is None or self._may_stop(len(data) - first_byte):
+                return _Stop(start, end, first_byte)
+        return None
 
     def _certain_tokens(self, count: int) -> int:
         """Of the first `count` held tokens, those before all that could begin a stop or a ban."""
@@ -109,11 +142,9 @@ class Reply:
         self._stream = TextStream(self._tokenizer, False) if midway else self._first_stream()
         return rewind
 
-    def _cut(self, characters: int, stop: str) -> list[Token]:
-        held = self._take(len(self._held))
-        size = len(b"".join(token.data for token in held).partition(stop.encode())[0])
+    def _cut(self, characters: int, size: int) -> list[Token]:
         kept = []
-        for token in held:
+        for token in self._take(len(self._held)):
             text, data = token.text[:characters], token.data[:size]
             characters, size = characters - len(text), size - len(data)
             if text or data or characters:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from backends.engine.sampling.draw import draw as torch_draw
+from backends.engine.sampling.masking import mask as torch_mask
 from backends.engine.sampling.scores import score as torch_score
 
 
@@ -15,3 +16,4 @@ class SamplingKernels(NamedTuple):
     # The common stages of shaping.py in one launch. It takes the sorted logits, their ids, the
     # table of settings, and XTC's exempt tokens, and gives logprobs in the order of ids.
     shape: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
+    mask: Callable[[Tensor, Tensor], None] = torch_mask

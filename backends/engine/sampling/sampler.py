@@ -68,11 +68,14 @@ class Sampler:
             self._kernels.score(logits, chosen, min(max(counts), logits.shape[1])), counts
         )
 
-    def sample(self, logits: Tensor, rows: Sequence[Row]) -> Samples:
-        """`logits` has a row for each of `rows`, then the negative prompt's for each with CFG."""
+    def sample(self, logits: Tensor, rows: Sequence[Row], masks: Tensor | None = None) -> Samples:
+        """`logits` has a row for each of `rows`, then the negative prompt's for each with CFG.
+
+        `masks` is a table for `SamplingKernels.mask`.
+        """
         raw = [i for i, row in enumerate(rows) if row.logprobs is not None and not row.processed]
         untouched = select(logits, raw).clone() if raw else logits
-        ids, final = self.pick(logits, rows)
+        ids, final = self.pick(logits, rows, masks)
         drawn = [
             index
             for index, row in enumerate(rows)
@@ -88,7 +91,9 @@ class Sampler:
             ids, rows, raw_scores, scored(drawn, select(final, drawn)) if drawn else None
         )
 
-    def pick(self, logits: Tensor, rows: Sequence[Row]) -> tuple[Tensor, Tensor]:
+    def pick(
+        self, logits: Tensor, rows: Sequence[Row], masks: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The ids, and logits in which each shaped row is the distribution that was drawn from."""
         size = self.classes.size
         if len(logits) > len(rows):
@@ -98,6 +103,8 @@ class Sampler:
         bias(logits, rows, self.classes)
         restrict(logits, rows)
         logits = logits[:, :size]
+        if masks is not None:
+            self._kernels.mask(logits, masks)
         keep_top_k(logits, rows)
 
         settings = [_draw_settings(row) for row in rows]

@@ -1,0 +1,1 @@
+"""Holds replies to grammars, and follows their reasoning. Only masks.py needs torch."""

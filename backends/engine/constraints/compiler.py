@@ -1,0 +1,41 @@
+"""Compiles grammars in threads, so that a slow one keeps only its own requests waiting."""
+
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+from backends.engine.constraints.guide import Guide
+from backends.engine.constraints.lexicon import Lexicon
+from common.generation import GenerationRequest
+
+_THREADS = 4
+_PATIENCE = 0.002  # seconds that an idle engine waits here, before it looks for commands again
+
+
+class Compilation(NamedTuple):
+    requests: Sequence[GenerationRequest]
+    guides: Future[list[Guide | None]]
+
+
+class Compiler:
+    def __init__(self, lexicon: Lexicon) -> None:
+        self.pending: dict[int, Compilation] = {}  # by group
+        self._lexicon = lexicon
+        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+
+    def guides(self, requests: Sequence[GenerationRequest]) -> list[Guide | None]:
+        """At once, in this thread."""
+        return [Guide(r, self._lexicon) if r.grammar or r.reasoning else None for r in requests]
+
+    def start(self, group: int, requests: Sequence[GenerationRequest]) -> None:
+        self.pending[group] = Compilation(requests, self._threads.submit(self.guides, requests))
+
+    def cancel(self, group: int) -> None:
+        if compilation := self.pending.pop(group, None):
+            compilation.guides.cancel()
+
+    def take_finished(self, idle: bool) -> dict[int, Compilation]:
+        if idle:
+            wait([each.guides for each in self.pending.values()], _PATIENCE, FIRST_COMPLETED)
+        finished = [group for group, each in self.pending.items() if each.guides.done()]
+        return {group: self.pending.pop(group) for group in finished}

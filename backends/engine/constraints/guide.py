@@ -1,0 +1,183 @@
+"""Follows one reply through its reasoning and its grammar, forwards and back."""
+
+import codecs
+from collections.abc import Collection
+from typing import NamedTuple
+
+from llguidance import LLMatcher
+
+from backends.engine.constraints.lexicon import Lexicon
+from backends.engine.constraints.phases import Phase, Phases, Place
+from common.constraints import cause_of
+from common.errors import RequestError
+from common.generation import GenerationRequest
+
+_CHARACTER_GRACE = 3  # tokens beyond the budget, so that reasoning does not end in half a character
+
+
+class Choices(NamedTuple):
+    """The tokens that may come next."""
+
+    matcher: LLMatcher | None = None  # those that it allows,
+    also: Collection[int] = ()  # and these;
+    all_but: Collection[int] | None = None  # or any but these
+
+
+class _State(NamedTuple):
+    place: Place
+    token: int = -1  # the newest,
+    data: bytes = b""  # and what it added to the reply
+    length: int = 0  # in tokens
+    reasoned: int = 0  # how many of them are the block's
+    fed: int = 0  # tokens that the matcher has taken
+    fits: bool = True
+    complete: bool = True  # the reply is valid if it ends here
+    drops_space: bool = False  # from the next token
+
+
+class Guide:
+    """Where a token can cross into the grammar, `choices` is generous and `push` has the last word.
+
+    That spares a search of the vocabulary, and drawing again without the token is as exact.
+    """
+
+    def __init__(self, request: GenerationRequest, lexicon: Lexicon) -> None:
+        """Compiles the grammar. Raises RequestError."""
+        grammar = self._grammar = request.grammar
+        self._lexicon = lexicon
+        self._phases = Phases(request)
+        self._budget = request.reasoning.budget if request.reasoning else None
+        self._healed = 0
+        # A stop string that is a control token's text can only be met as that token.
+        named = (lexicon.alphabet.control_ids.get(text.encode()) for text in request.stop_strings)
+        stop_ids = request.stop_ids.union(token for token in named if grammar and token is not None)
+        self.stop_ids = lexicon.eos_ids | {i for i in stop_ids if i < len(lexicon.pieces)}
+        endings = self.stop_ids & lexicon.control_ids
+        self._endings = endings.difference(lexicon.exactly(self._phases.end))
+
+        place, held, _ = self._phases.read(self._phases.first, request.reply_prefix.encode())
+        first_alphabet = lexicon.first_alphabet if request.starts_text else None
+        self._matcher = grammar.matcher(lexicon.alphabet, held) if grammar else None
+        self._first_matcher = None
+        if grammar and first_alphabet and (self._phases.strict or held):
+            self._first_matcher = grammar.matcher(first_alphabet, held)
+        self._fed = 0
+        self._states = [self._judged(_State(place, drops_space=first_alphabet is not None))]
+
+    @property
+    def complete(self) -> bool:
+        """Whether the reply is valid if it ends here."""
+        return self._states[-1].complete
+
+    @property
+    def held(self) -> bool:
+        return self._states[-1].place.phase is Phase.HELD
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether the reply is complete, and nothing can follow."""
+        return self.complete and self.held and bool(self._matcher and self._matcher.is_stopped())
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._states[-1].reasoned
+
+    def heal(self, size: int) -> None:
+        """The first token will repeat so many bytes of the prompt, and is not counted."""
+        self._healed = size
+        self._states[0] = self._states[0]._replace(length=-1)
+
+    def choices(self) -> Choices | None:
+        """None if any token may come."""
+        state, lexicon = self._states[-1], self._lexicon
+        phase = state.place.phase
+        if not state.fits:
+            return None
+        if phase is Phase.REASONING:
+            if self._is_spent(state):
+                return Choices(also=lexicon.starting(self._phases.awaited(state.place))[-1:])
+            return Choices(all_but=self._endings) if self._phases.strict else None
+        if phase is not Phase.HELD and not self._phases.strict:
+            return None
+        also = [*self.stop_ids] if state.complete else []
+        if phase is Phase.GAP:
+            also += lexicon.starting(self._phases.awaited(state.place))
+        elif phase is Phase.OPENING:
+            awaited = self._phases.awaited(state.place)
+            also += lexicon.spelling(awaited)
+            also += lexicon.spelling(b" " + awaited) if state.drops_space else ()
+        also += lexicon.exactly(b" ") if state.drops_space else ()
+        return Choices(self._matcher_at(state), also)
+
+    def push(self, token: int) -> bool:
+        """False if the reply no longer fits. Even so, the token stays until it is rewound."""
+        state, piece = self._states[-1], self._lexicon.pieces[token]
+        data = piece[self._healed :] if state.length < 0 else piece
+        drops_space = state.drops_space and not data
+        data = data.removeprefix(b" ") if state.drops_space else data
+        # Only by its id can a control token be told from text that spells it.
+        whole = state.place.phase is Phase.HELD and data == piece
+        self._read(token, data, whole, drops_space)
+        return self._states[-1].fits
+
+    def rewind(self, count: int) -> None:
+        del self._states[len(self._states) - count :]
+        if self._matcher and (extra := self._fed - self._states[-1].fed):
+            self._matcher.rollback(extra)
+            self._fed -= extra
+
+    def complete_before(self, size: int) -> bool:
+        """Whether the reply would be valid without its last `size` bytes."""
+        later: list[_State] = []
+        while size > 0:
+            later.append(self._states[-1 - len(later)])
+            size -= len(later[-1].data)
+        self.rewind(len(later))
+        self._read(-1, later[-1].data[:-size] if later else b"", False, False)
+        complete = self.complete
+        self.rewind(1)
+        for state in reversed(later):
+            self.push(state.token)
+        return complete
+
+    def check(self) -> None:
+        """Raises RequestError if the matcher has given up."""
+        if self._grammar and self._matcher and self._matcher.is_error():
+            field, cause = self._grammar.field, cause_of(self._matcher.get_error())
+            raise RequestError(f"{field} could not be followed to the end: {cause}", field)
+
+    def _read(self, token: int, data: bytes, whole: bool, drops_space: bool) -> None:
+        state = self._states[-1]
+        place, held, reasoned = self._phases.read(state.place, data)
+        fits, length = state.fits, state.length + 1
+        if fits and self._matcher and (held or whole):
+            ids = [token] if whole else self._lexicon.alphabet.spell(held)
+            taken = self._matcher.try_consume_tokens(ids)
+            self._fed += taken
+            fits = taken == len(ids)
+        reasoning = length if reasoned else state.reasoned
+        after = _State(place, token, data, length, reasoning, self._fed, fits, False, drops_space)
+        self._states.append(self._judged(after) if fits else after)
+
+    def _judged(self, state: _State) -> _State:
+        phase = state.place.phase
+        if phase is Phase.HELD or self._phases.strict:
+            matcher = None if phase is Phase.REASONING else self._matcher_at(state)
+            complete = matcher is not None and matcher.is_accepting()
+        else:
+            complete = True
+        return state if complete == state.complete else state._replace(complete=complete)
+
+    def _matcher_at(self, state: _State) -> LLMatcher | None:
+        matcher = self._first_matcher if state.drops_space else self._matcher
+        if matcher and state.place.phase is Phase.OPENING and state.place.tail:
+            # What begins the block's tag may also begin the answer.
+            matcher, ids = matcher.deep_copy(), self._lexicon.alphabet.spell(state.place.tail)
+            return matcher if matcher.try_consume_tokens(ids) == len(ids) else None
+        return matcher
+
+    def _is_spent(self, state: _State) -> bool:
+        if self._budget is None or state.length < self._budget:
+            return False
+        _, decoded = codecs.utf_8_decode(state.place.tail, "replace", False)
+        return decoded == len(state.place.tail) or state.length >= self._budget + _CHARACTER_GRACE

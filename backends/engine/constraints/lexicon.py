@@ -1,0 +1,44 @@
+"""A model's tokens as grammars need them: by their bytes."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import takewhile
+
+from common.alphabet import Alphabet
+from common.tokenizer import Tokenizer
+
+
+class Lexicon:
+    """Made at the load: llguidance holds the GIL while it reads a vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        """Only ids below `size` are sampled."""
+        self.pieces = [tokenizer.token_bytes(token) for token in range(size)]
+        self.eos_ids = frozenset(token for token in tokenizer.eos_ids if token < size)
+        self.control_ids = self.eos_ids | {i for i in tokenizer.special_ids if i < size}
+        self.alphabet = Alphabet(self.pieces, self.control_ids)
+        # How they read at the start of a text, if its first space is dropped.
+        self.first_alphabet = (
+            Alphabet([piece.removeprefix(b" ") for piece in self.pieces], self.control_ids)
+            if tokenizer.drops_first_space
+            else None
+        )
+        self._ordered = sorted(range(size), key=self.pieces.__getitem__)
+        self.spelling = lru_cache(256)(self._spelling)
+
+    def exactly(self, text: bytes) -> list[int]:
+        return list(takewhile(lambda token: self.pieces[token] == text, self._from(text)))
+
+    def starting(self, text: bytes) -> list[int]:
+        """The tokens that are a start of the text. The last is the longest."""
+        return [token for end in range(len(text)) for token in self.exactly(text[: end + 1])]
+
+    def _spelling(self, text: bytes) -> list[int]:
+        """The tokens to begin a tag with: its own, if it has one, and those that run beyond it."""
+        whole = list(takewhile(lambda token: self.pieces[token].startswith(text), self._from(text)))
+        return whole if self.exactly(text) else whole + self.starting(text)
+
+    def _from(self, text: bytes) -> Iterator[int]:
+        first = bisect_left(self._ordered, text, key=self.pieces.__getitem__)
+        return map(self._ordered.__getitem__, range(first, len(self._ordered)))

@@ -1,0 +1,53 @@
+"""GBNF, llama.cpp's grammar format, as Lark.
+
+llguidance converts it, but passes escapes on to a syntax that reads them otherwise. So literals and
+classes are first respelt in the few forms that both read alike.
+"""
+
+import re
+
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+_PART = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|#[^\r\n]*|[\w-]+|\.', re.DOTALL)
+_CHARACTER = re.compile(r"\\x\w{2}|\\u\w{4}|\\U\w{8}|\\.|.", re.DOTALL)
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_ANY = "[\\x00-\U0010ffff]"
+
+
+def lark_from_gbnf(text: str) -> str:
+    """Raises ValueError."""
+    if not re.search(r"(?m)^\s*root\s*::=", text):
+        raise ValueError(
+            "it is neither GBNF, with a rule `root ::=`, nor Lark, with a rule `start:`. KBNF is "
+            "not supported."
+        )
+    try:
+        # The root is never made one regex, and other rules are if they can be. That is faster,
+        # and a regex need not guess where one of its parts ends and the next begins.
+        return gbnf_to_lark(_PART.sub(_respelt, text) + "\nroot ::= root-rule")
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(str(error)) from None
+
+
+def _respelt(match: re.Match[str]) -> str:
+    part = match[0]
+    if part in (".", "[^]"):
+        return _ANY
+    if part in ("root", "start"):  # the second is Lark's root
+        return f"{part}-rule"
+    if part[0] == '"':
+        text = "".join(map(_unescaped, _CHARACTER.findall(part[1:-1])))
+        return '("' + re.sub(r'["\\\x00-\x1f\x7f]', lambda m: f'" [{_hex(m[0])}] "', text) + '")'
+    if part[0] == "[":
+        items = _CHARACTER.findall(part[1:-1])
+        return f"[{''.join(item if item in '^-' else _hex(_unescaped(item)) for item in items)}]"
+    return part
+
+
+def _unescaped(item: str) -> str:
+    return chr(int(item[2:], 16)) if len(item) > 2 else _CONTROLS.get(item[1:], item[-1])
+
+
+def _hex(character: str) -> str:
+    plain = character.isalnum() or not character.isascii()
+    return character if plain else f"\\x{ord(character):02x}"
