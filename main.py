@@ -29,6 +29,7 @@ def main() -> None:
     commands = {
         None: _serve,
         "bench": _bench,
+        "convert": _convert,
         "download": _download,
         "export-config": _export_config,
         "export-openapi": _export_openapi,
@@ -60,6 +61,13 @@ def _bench(arguments: argparse.Namespace) -> None:
         raise ConfigError("Name the model to measure, with --model-name.")
     report = run_benchmark(setup_at_start(config, model_name).options, arguments.streams)
     print(report.model_dump_json() if arguments.json else report.table())
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    from backends.exl2.conversion.command import convert
+
+    paths = arguments.source, arguments.destination
+    convert(*paths, arguments.bits, arguments.head_bits, arguments.method)
 
 
 def _download(arguments: argparse.Namespace) -> None:

@@ -1,14 +1,21 @@
 """How far an EXL2 folder's predictions are from those of the model it was made from.
 
-    python benchmarks/quantisation.py ORIGINAL EXL2 [EXL2 ...]
+    python benchmarks/quantisation.py ORIGINAL [EXL2 ...] [--quick BITS ...] [--calibrated BITS ...]
 
-The original answers a few prompts by seeded sampling. Both models then read those replies in
-float32 through Transformers, and the KL divergence is averaged over the replies' tokens.
+The flags convert the original first, as `tortie convert` does. --calibrated needs a GPU.
+
+The original answers a few prompts by seeded sampling, until there are 1,024 tokens. Both models
+then read those replies in float32 through Transformers, and the KL divergence is averaged over the
+replies' tokens. A toy model is too sure of its replies for that to tell much, so both also read
+prose that neither wrote: the project's licence.
 """
 
 import argparse
 import sys
+import time
+from itertools import cycle
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load_file
@@ -16,7 +23,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from backends.exl2.conversion.command import convert
 from backends.exl2.formats.exl2 import TENSORS, Exl2Matrix
+from common.logs import setup_logging
 
 PROMPTS = (
     "What is the capital of France, and what is it known for?",
@@ -28,19 +37,24 @@ PROMPTS = (
     "Give me a recipe for pancakes.",
     "Compare the Roman Republic with the Roman Empire.",
 )
-REPLY_TOKENS = 128
+REPLY_TOKENS, ALL_TOKENS = 128, 1024
+PROSE = Path(__file__).resolve().parents[1] / "LICENSE"
+METHODS = ("quick", "calibrated")
 
 
 def sample_replies(model, tokenizer):
-    """(ids [1, T], the prompt's length) for each prompt."""
+    """(ids [1, T], the prompt's length) for each reply."""
     torch.manual_seed(0)
-    for prompt in PROMPTS:
-        chat = [{"role": "user", "content": prompt}]
+    prompts, tokens = cycle(PROMPTS), 0
+    while tokens < ALL_TOKENS:
+        chat = [{"role": "user", "content": next(prompts)}]
         inputs = tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
         )
         ids = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=REPLY_TOKENS)
-        yield ids, inputs["input_ids"].shape[1]
+        start = inputs["input_ids"].shape[1]
+        tokens += ids.shape[1] - start
+        yield ids, start
 
 
 def logprobs(model, replies):
@@ -52,7 +66,7 @@ def compare(expected, actual):
     """Describes how far one set of logprobs [tokens, vocabulary] is from another."""
     divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
     agreement = (expected.argmax(-1) == actual.argmax(-1)).float().mean()
-    return f"KL {divergence:.4f}, same top token {agreement:.1%}"
+    return f"KL {divergence:.3g}, same top token {agreement:.1%}"
 
 
 def put_in_weights(model, folder):
@@ -70,18 +84,34 @@ def put_in_weights(model, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("original", type=Path)
-    parser.add_argument("quantised", type=Path, nargs="+")
+    parser.add_argument("quantised", type=Path, nargs="*")
+    for method in METHODS:
+        parser.add_argument(f"--{method}", type=float, nargs="+", default=[], metavar="BITS")
     args = parser.parse_args()
+    setup_logging()
 
     model = AutoModelForCausalLM.from_pretrained(args.original, dtype=torch.float32)
-    replies = list(sample_replies(model, AutoTokenizer.from_pretrained(args.original)))
-    expected = logprobs(model, replies)
-    print(f"{len(expected)} tokens")
-    for folder in args.quantised:
+    tokenizer = AutoTokenizer.from_pretrained(args.original)
+    prose = tokenizer(PROSE.read_text(encoding="utf-8"), return_tensors="pt")["input_ids"]
+    texts = {"replies": list(sample_replies(model, tokenizer)), "prose": [(prose, 1)]}
+    expected = {kind: logprobs(model, text) for kind, text in texts.items()}
+    print(", ".join(f"{len(rows)} tokens of {kind}" for kind, rows in expected.items()))
+
+    def report(folder, name):
         put_in_weights(model, folder)
-        difference = compare(expected, logprobs(model, replies))
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors")) / 1e6
-        print(f"{folder.name}: {size:.0f} MB, {difference}")
+        print(f"{name}: {size:.2f} MB")
+        for kind, text in texts.items():
+            print(f"    {kind}: {compare(expected[kind], logprobs(model, text))}", flush=True)
+
+    for folder in args.quantised:
+        report(folder, folder.name)
+    for method in METHODS:
+        for bits in getattr(args, method):
+            with TemporaryDirectory() as scratch:
+                folder, started = Path(scratch, "exl2"), time.monotonic()
+                convert(args.original, folder, bits, method=method)
+                report(folder, f"{method} {bits}, made in {time.monotonic() - started:.0f} s")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The command line's grammar: flags for every setting, and a subcommand for each other job."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -22,6 +23,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"Tortie {version()}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog=parser.prog)
     _add_bench(commands.add_parser("bench", help="Measure a model's speed on this machine."))
+    _add_convert(commands.add_parser("convert", help="Quantise an FP16 or BF16 model to EXL2."))
     _add_download(commands.add_parser("download", help="Fetch a model from the Hugging Face Hub."))
     for command, what, default in (
         ("export-config", "a sample config file", "config_sample.yml"),
@@ -63,6 +65,33 @@ def _stream_count(word: str) -> int:
     if not (word.isdecimal() and int(word)):
         raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
     return int(word)
+
+
+def _add_convert(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Makes an EXL2 folder. IN is only read, and OUT appears when it is whole."
+    parser.add_argument("source", type=_path, metavar="IN", help="An unquantised model's folder.")
+    parser.add_argument("destination", type=_path, metavar="OUT", help="The folder to make.")
+    parser.add_argument(
+        "--bits", type=float, default=4.5, help="For each weight, from 2 to 8. The default is 4.5."
+    )
+    parser.add_argument(
+        "--head-bits",
+        type=int,
+        metavar="BITS",
+        help="For the output layer: 2 to 6, or 8. The default is 6, or 8 if --bits is above 6.",
+    )
+    parser.add_argument(
+        "--method",
+        choices=("auto", "calibrated", "quick"),
+        default="auto",
+        help="calibrated is exllamav2's, which needs a GPU. quick runs anywhere, and loses more. "
+        "The default, auto, is calibrated where that can run.",
+    )
+
+
+def _path(word: str) -> Path:
+    """Windows's shells leave ~ as it is."""
+    return Path(os.path.expanduser(word))  # noqa: PTH111 (pathlib raises on an unknown user)
 
 
 def _add_download(parser: argparse.ArgumentParser) -> None:

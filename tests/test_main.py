@@ -28,7 +28,7 @@ def test_every_help(tortie, capsys):
     result = tortie("--help")
     assert (result.returncode, "53%, 41%" in " ".join(result.stdout.split())) == (0, True)
     commands = re.findall(r"^    ([a-z][a-z-]+)(?:  |$)", result.stdout, re.MULTILINE)
-    assert {"bench", "download", "export-config", "export-openapi"} <= set(commands)
+    assert {"bench", "convert", "download", "export-config", "export-openapi"} <= set(commands)
     for command in commands:
         with pytest.raises(SystemExit, match="0"):
             parse_arguments([command, "--help"])
@@ -61,6 +61,17 @@ def test_an_unknown_model_stops_the_start_and_names_the_others(tortie):
     assert result.returncode == 1
     assert "tiny-chat-4.5bpw" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_convert_says_which_method_it_took_and_why(tortie, tmp_path):
+    original = FIXTURES / "tiny-chat-fp16"
+    result = tortie("convert", original, "models/my 模型", "--bits", "7", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 0, result.stderr
+    assert "Using the quick method. The calibrated one cannot run: it needs a GPU" in result.stderr
+    assert "Quantising: 100%" in result.stderr
+    [folder] = (tmp_path / "models").iterdir()
+    config = json.loads((folder / "config.json").read_text())
+    assert config["quantization_config"] == {"quant_method": "exl2", "bits": 7, "head_bits": 8}
 
 
 def test_export_config_writes_the_sample(tortie, tmp_path):

@@ -1,36 +1,37 @@
-"""The quick way to an EXL2 folder: no calibration text, no GPU, and one shard in memory."""
+"""The quick way to an EXL2 folder: no calibration text, any device, and one shard in memory."""
 
-import json
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from loguru import logger
+from safetensors import safe_open
 from torch import Tensor
+from torch.nn.functional import pad
 
-from backends.exl2.formats.exl2 import WIDTHS
-from backends.exl2.quantise_matrix import GROUP_ROWS, SCALE_BITS, quantise_matrix
-from common.errors import TortieError
+from backends.exl2.conversion.layout import stored_name
+from backends.exl2.conversion.output import add_other_files, save_shards
+from backends.exl2.conversion.source import ConversionError, Source, check_request, read_source
+from backends.exl2.devices import free_memory, name_of, visible_devices
+from backends.exl2.formats import DenseMatrix, Matrix
+from backends.exl2.quantise_matrix import SCALE_BITS, quantise_matrix
 from common.model_folders import new_folder
 
-_ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM")
-# The matrices of a layer that read one input, and the norm that makes that input.
-_LAYER_INPUTS = (
-    (("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), "input_layernorm"),
-    (("self_attn.o_proj",), None),
-    (("mlp.gate_proj", "mlp.up_proj"), "post_attention_layernorm"),
-    (("mlp.down_proj",), None),
+__all__ = ["ConversionError", "Job", "quantise_model"]
+
+# What a layer may have that stays in FP16: its norms, and the experts' router.
+_KEPT = (
+    *("input_layernorm", "post_self_attn_layernorm", "self_attn.q_norm", "self_attn.k_norm"),
+    *("post_attention_layernorm", "post_mlp_layernorm", "mlp.gate"),
 )
-_EMBEDDING = "model.embed_tokens.weight"
-_COPIED_SUFFIXES = (".json", ".jinja", ".model", ".txt", ".md")
-_SHARD_BYTES = 4 << 30
+_VISION_HALF = ("vision_tower.", "multi_modal_projector.", "visual.")
+# A GPU holds a matrix as stored, as FP16 and transposed, and the temporaries of one block.
+_GPU_BYTES_A_WEIGHT, _GPU_SPARE_BYTES = 8, 1 << 30
 
-
-class ConversionError(TortieError):
-    """A folder cannot be quantised."""
+Named = Iterator[tuple[str, Tensor]]
 
 
 class Job(NamedTuple):
@@ -39,6 +40,7 @@ class Job(NamedTuple):
     matrices: tuple[str, ...]
     norm: str | None
     bits: float  # for each value, without the scales
+    reordered: bool = True
 
 
 def quantise_model(
@@ -47,128 +49,122 @@ def quantise_model(
     bits: float,
     head_bits: int = 6,
     track: Callable[[Sequence[Job]], Iterable[Job]] = iter,
+    workers: int = 1,
 ) -> None:
     """Write the unquantised model in `source` as EXL2. `destination` appears whole or not at all.
 
     `bits` is the layers' size for each weight, scales included. `head_bits` is the width of the
-    output layer. `track` wraps the list of work, as progress bars do.
+    output layer. `track` wraps the list of work, as progress bars do. Without a GPU, `workers`
+    threads share that work.
     """
-    if not 2 <= bits <= 8:
-        raise ConversionError(f"EXL2 has 2 to 8 bits a weight, not {bits}.")
-    if head_bits not in WIDTHS:
-        raise ConversionError(f"The head's width must be one of {WIDTHS}, not {head_bits}.")
-    if destination.exists():
-        raise ConversionError(f"{destination} already exists. Remove it, or choose another name.")
-    config = _read_config(source)
-    checkpoint = _Checkpoint(source, tied=config.get("tie_word_embeddings", False))
-
-    jobs = []
-    for layer in range(config["num_hidden_layers"]):
-        prefix = f"model.layers.{layer}."
-        for names, norm in _LAYER_INPUTS:
-            matrices = tuple(prefix + name for name in names)
-            jobs.append(Job(matrices, norm and prefix + norm, bits - SCALE_BITS))
-    jobs.append(Job(("lm_head",), "model.norm", head_bits))
-
-    config["quantization_config"] = {"quant_method": "exl2", "bits": bits, "head_bits": head_bits}
-    with new_folder(destination) as folder:
-        _save_shards(_convert(checkpoint, track(jobs)), folder)
-        for file in source.iterdir():
-            if file.suffix in _COPIED_SUFFIXES and not file.name.endswith(".index.json"):
-                shutil.copyfile(file, folder / file.name)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    check_request(destination, bits, head_bits)
+    model = read_source(source)
+    jobs, matrices = _plan(model, bits - SCALE_BITS, head_bits)
+    device = _choose_device(max(matrix.weight.numel() for matrix in matrices.values()))
+    with (
+        new_folder(destination) as folder,
+        ThreadPoolExecutor(workers if device.type == "cpu" else 1) as pool,
+    ):
+        quantised = (_quantise(model, job, matrices, device, pool) for job in track(jobs))
+        tensors = chain(_kept(model), chain.from_iterable(quantised))
+        text_half = ((stored_name(key, model.shape), tensor) for key, tensor in tensors)
+        save_shards(chain(text_half, _vision_half(source)), folder)
+        add_other_files(model, folder, {"bits": bits, "head_bits": head_bits})
 
 
-def _read_config(source: Path) -> dict[str, Any]:
-    path = source / "config.json"
-    try:
-        config: dict[str, Any] = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConversionError(f"Cannot read {path}: {error}") from error
-    if "quantization_config" in config:
-        raise ConversionError(f"{source} is already quantised. Start from FP16 or BF16 weights.")
-    architecture = (config.get("architectures") or ["a model that names no architecture"])[0]
-    if architecture not in _ARCHITECTURES:
-        raise ConversionError(f"Cannot quantise {architecture}, only {', '.join(_ARCHITECTURES)}.")
-    if "num_hidden_layers" not in config:
-        raise ConversionError(f"{path} lacks num_hidden_layers.")
-    return config
+def _plan(model: Source, bits: float, head_bits: int) -> tuple[list[Job], dict[str, DenseMatrix]]:
+    jobs: list[Job] = []
+    matrices: dict[str, DenseMatrix] = {}
+
+    def add(named: dict[str, Matrix | None], norm: str | None, reordered: bool = True) -> None:
+        present = {name: m for name, m in named.items() if isinstance(m, DenseMatrix)}
+        matrices.update(present)
+        jobs.append(Job(tuple(present), norm, bits, reordered))
+
+    for index, layer in enumerate(model.weights.layers):
+        key = f"model.layers.{index}"
+        qkv = zip("qkv", layer.qkv, strict=True)
+        add({f"{key}.self_attn.{name}_proj": m for name, m in qkv}, f"{key}.input_layernorm")
+        add({f"{key}.self_attn.o_proj": layer.output}, None)
+
+        mlps = {
+            f"{key}.mlp.experts.{expert}" if layer.router else f"{key}.mlp": mlp
+            for expert, mlp in enumerate(layer.mlps)
+        }
+        gates = {f"{name}.gate_proj": mlp.gate for name, mlp in mlps.items()}
+        ups = {f"{name}.up_proj": mlp.up for name, mlp in mlps.items()}
+        norm = "post_attention_layernorm" if layer.mlp_norm else "input_layernorm"
+        add(gates | ups, f"{key}.{norm}")
+        for name, mlp in mlps.items():
+            # exllamav2 puts the columns of up in the order of down's rows, but not their biases.
+            add({f"{name}.down_proj": mlp.down}, None, reordered=mlp.up.bias is None)
+
+    head, tokens = model.weights.head, model.shape.vocab_size
+    assert isinstance(head, DenseMatrix)
+    bias = None if head.bias is None else pad(head.bias[:tokens], (0, -tokens % 32))
+    matrices["lm_head"] = DenseMatrix(head.weight[:tokens], bias)  # EXL2 has one even if tied
+    return [*jobs, Job(("lm_head",), "model.norm", head_bits)], matrices
 
 
-class _Checkpoint:
-    """The source's tensors by name, each read when it is wanted."""
+def _choose_device(largest_matrix: int) -> torch.device:
+    needed = _GPU_BYTES_A_WEIGHT * largest_matrix + _GPU_SPARE_BYTES
+    for device in visible_devices():
+        if device.type == "cpu" or free_memory(device) >= needed:
+            logger.info("Quantising on the {}.", name_of(device))
+            return device
+    logger.info("Quantising on the CPU, since no GPU has {:.1f} GB free.", needed / 1e9)
+    return torch.device("cpu")
 
-    def __init__(self, folder: Path, tied: bool) -> None:
-        self._folder = folder
-        self._places: dict[str, tuple[Path, str]] = {}
-        for path in sorted(folder.glob("*.safetensors")):
-            try:
-                with safe_open(path, "pt") as file:
-                    names = file.keys()
-            except SafetensorError as error:
-                raise ConversionError(f"{path} is damaged or incomplete: {error}") from error
-            self._places |= {name: (path, name) for name in names}
-        if tied and _EMBEDDING in self._places:
-            # EXL2 has a quantised head even then.
-            self._places["lm_head.weight"] = self._places[_EMBEDDING]
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._places
+def _as_fp16(tensor: Tensor, name: str) -> Tensor:
+    """FP16 is all that EXL2 stores."""
+    tensor = tensor.half().contiguous()
+    if not torch.stack(tensor.aminmax()).isfinite().all():
+        raise ConversionError(f"{name} has values that are not finite in FP16, as EXL2 needs.")
+    return tensor
 
-    def __getitem__(self, name: str) -> Tensor:
-        """As FP16, which is all that EXL2 stores."""
-        if name not in self:
-            raise ConversionError(f"No .safetensors file in {self._folder} has {name}.")
-        path, key = self._places[name]
+
+def _kept(model: Source) -> Named:
+    layers = (f"model.layers.{n}.{name}" for n in range(model.shape.layers) for name in _KEPT)
+    for module in ("model.embed_tokens", "model.wpe", "model.norm", *layers):
+        for key in f"{module}.weight", f"{module}.bias":
+            if key in model.checkpoint:
+                yield key, _as_fp16(model.checkpoint[key], key)
+
+
+def _vision_half(folder: Path) -> Named:
+    """Unchanged, for the programs that can use it."""
+    for path in sorted(folder.glob("[!.]*.safetensors")):
         with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key).half()
-        if not tensor.isfinite().all():
-            raise ConversionError(f"{name} in {path} has values that are not finite in FP16.")
-        return tensor
+            for stored in file.keys():  # noqa: SIM118 - it is no dict
+                if (key := stored.removeprefix("model.")).startswith(_VISION_HALF):
+                    yield key, file.get_tensor(stored)
 
 
-def _convert(checkpoint: _Checkpoint, jobs: Iterable[Job]) -> Iterator[tuple[str, Tensor]]:
-    yield _EMBEDDING, checkpoint[_EMBEDDING]
-    for job in jobs:
-        weights = [checkpoint[f"{name}.weight"].T.contiguous() for name in job.matrices]
-        rows = len(weights[0])
-        if rows % GROUP_ROWS:
-            raise ConversionError(
-                f"{job.matrices[0]} has {rows} inputs, and EXL2 needs a multiple of {GROUP_ROWS}."
-            )
-        # A norm's gains are the best guess, without data, at how large each input is.
-        importance = torch.ones(rows)
-        if job.norm:
-            gains = checkpoint[f"{job.norm}.weight"]
-            importance = gains.float().square()
-            yield f"{job.norm}.weight", gains
-        energy = torch.cat(weights, dim=1).norm(dim=1, dtype=torch.float32).square()
+def _quantise(
+    model: Source, job: Job, matrices: dict[str, DenseMatrix], device: torch.device, pool: Executor
+) -> Named:
+    """Reads each matrix twice, so as to hold only one: all of a layer's experts may be a job."""
+
+    def read(name: str) -> Tensor:
+        return _as_fp16(matrices[name].weight.to(device), f"{name}.weight")
+
+    rows = matrices[job.matrices[0]].rows
+    # A norm's gains are the best guess, without data, at how large each input is.
+    importance = torch.ones(rows, device=device)
+    if job.norm:
+        gains = model.checkpoint[f"{job.norm}.weight"].float() + model.shape.family.norm_offset
+        importance = gains.square().to(device)
+    order = torch.arange(rows, device=device)
+    if job.reordered:
+        slices = (part for name in job.matrices for part in read(name).split(256))
+        energy = sum(part.float().square().sum(0) for part in slices)
         order = (importance * energy).argsort(descending=True, stable=True)
 
-        for name, weight in zip(job.matrices, weights, strict=True):
-            for part, tensor in quantise_matrix(weight, job.bits, importance, order).items():
-                yield f"{name}.{part}", tensor
-            if f"{name}.bias" in checkpoint:
-                yield f"{name}.bias", checkpoint[f"{name}.bias"]
-
-
-def _save_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    shards: list[Path] = []
-    held: dict[str, Tensor] = {}
-    held_bytes = 0
-
-    def flush() -> None:
-        shards.append(folder / f"{len(shards)}.part")
-        save_file(held, shards[-1])
-        held.clear()
-
-    for name, tensor in tensors:
-        if held and held_bytes + tensor.nbytes > _SHARD_BYTES:
-            flush()
-            held_bytes = 0
-        held[name] = tensor
-        held_bytes += tensor.nbytes
-    flush()
-    for number, shard in enumerate(shards, 1):
-        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        shard.rename(folder / f"output{part}.safetensors")
+    for name in job.matrices:
+        parts = quantise_matrix(read(name).T.contiguous(), job.bits, importance, order, pool)
+        for part, tensor in parts.items():
+            yield f"{name}.{part}", tensor.cpu()
+        if (bias := matrices[name].bias) is not None:
+            # A copy, since safetensors refuses views of one fused tensor.
+            yield f"{name}.bias", _as_fp16(bias, f"{name}.bias").clone()

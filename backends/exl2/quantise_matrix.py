@@ -3,6 +3,8 @@
 A step runs from 1 to 16, and is stored less one, in four bits, for each group of each column.
 """
 
+from concurrent.futures import Executor
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -19,7 +21,8 @@ SCALE_BITS = 4 / GROUP_ROWS  # for each weight
 # every step and many ceilings as well lowers the error by less than 1%.
 _CLIP = {8: 1.0, 6: 1.0, 5: 0.98, 4: 0.93, 3: 0.8, 2: 0.5}
 _STEP_OFFSETS = (0, 1, -1, 2, -2)
-_BLOCK_WEIGHTS = 1 << 19  # searched at once, so that the temporaries stay in the processor's cache
+# Searched at once: few enough for a processor's cache, or enough to outlast a GPU's launches.
+_BLOCK_WEIGHTS, _GPU_BLOCK_WEIGHTS = 1 << 19, 1 << 24
 
 
 def plan_widths(rows: int, bits: float) -> list[tuple[int, int]]:
@@ -34,28 +37,36 @@ def plan_widths(rows: int, bits: float) -> list[tuple[int, int]]:
 
 
 def quantise_matrix(
-    weight: Tensor, bits: float, importance: Tensor, order: Tensor
+    weight: Tensor, bits: float, importance: Tensor, order: Tensor, pool: Executor | None = None
 ) -> dict[str, Tensor]:
     """EXL2's five tensors for `weight` [in, out], whose values take `bits` each on average.
 
     `importance` [in] weighs each row's squared error. `order` [in] lists the rows as they are to
     be stored; the first get the wider width. `in` is a multiple of 32; `out` is padded to one.
+    The three are on one device. `pool` shares out the blocks of rows.
     """
     rows, columns = weight.shape
     padding = -columns % 32
-    block_groups = max(1, _BLOCK_WEIGHTS // (GROUP_ROWS * columns))
+    block_weights = _GPU_BLOCK_WEIGHTS if weight.is_cuda else _BLOCK_WEIGHTS
+    block_groups = max(1, block_weights // (GROUP_ROWS * columns))
     plan = plan_widths(rows, bits)
     spans = torch.split(order.view(-1, GROUP_ROWS), [count for _, count in plan])
+    blocks = [
+        (block, width)
+        for (width, _), span in zip(plan, spans, strict=True)
+        for block in torch.split(span, block_groups)
+    ]
 
-    words, scales, ceilings = [], [], []
-    for (width, _), span in zip(plan, spans, strict=True):
-        for block in torch.split(span, block_groups):
-            groups = pad(weight[block].float(), (0, padding))
-            ceiling, steps = _search_scales(groups, importance[block].float(), width)
-            levels = _round(groups, _scale(ceiling, steps), width) + 2 ** (width - 1)
-            words.append(_pack(levels, width).flatten(0, 1))
-            scales.append(_pack((steps - 1).view(-1, 8, 1), 4).view(len(block), -1))
-            ceilings.append(ceiling.flatten().half())
+    def quantise_block(work: tuple[Tensor, int]) -> tuple[Tensor, Tensor, Tensor]:
+        block, width = work
+        groups = pad(weight[block].float(), (0, padding))
+        ceiling, steps = _search_scales(groups, importance[block].float(), width)
+        levels = _round(groups, _scale(ceiling, steps), width) + 2 ** (width - 1)
+        codes = _pack((steps - 1).view(-1, 8, 1), 4).view(len(block), -1)
+        return _pack(levels, width).flatten(0, 1), codes, ceiling.flatten().half()
+
+    results = pool.map(quantise_block, blocks) if pool else map(quantise_block, blocks)
+    words, scales, ceilings = zip(*results, strict=True)
 
     widths = torch.tensor([width for width, count in plan for _ in range(count)])
     first_words = widths.cumsum(0) - widths  # a group of 32 rows takes `width` words

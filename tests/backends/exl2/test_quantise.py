@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from backends.exl2 import quantise
+from backends.exl2.conversion import output
 from backends.exl2.formats.exl2 import TENSORS, WIDTHS, Exl2Matrix
 from backends.exl2.quantise import ConversionError, quantise_model
 from backends.exl2.quantise_matrix import quantise_matrix
@@ -115,9 +115,10 @@ def test_matrices_with_one_input_share_a_row_order(converted):
         assert all(torch.equal(first, other) for other in others)
 
 
-def test_shards_hold_the_same_tensors(converted, tmp_path, monkeypatch):
-    monkeypatch.setattr(quantise, "_SHARD_BYTES", 1_000_000)
-    quantise_model(ORIGINAL, tmp_path / "exl2", bits=4.5)
+def test_shards_made_by_threads_hold_the_same_tensors(converted, tmp_path, monkeypatch):
+    monkeypatch.setattr(output, "SHARD_BYTES", 1_000_000)
+    monkeypatch.setattr("backends.exl2.quantise_matrix._BLOCK_WEIGHTS", 1 << 14)
+    quantise_model(ORIGINAL, tmp_path / "exl2", bits=4.5, workers=3)
     shards = sorted((tmp_path / "exl2").glob("*.safetensors"))
     assert [shard.name for shard in shards] == [
         f"output-0000{number}-of-00003.safetensors" for number in (1, 2, 3)
@@ -164,6 +165,17 @@ def truncate(folder):
     path.write_bytes(path.read_bytes()[:-1])
 
 
+def old_exl2(folder):
+    shutil.copyfile(FIXTURES / "tiny-chat-4.5bpw/output.safetensors", folder / "model.safetensors")
+
+
+def odd_size(folder):
+    edit_config(intermediate_size=760)(folder)
+    tensors = load_file(ORIGINAL / "model.safetensors")
+    cut = {name: t[:760, :760].contiguous() for name, t in tensors.items() if ".mlp." in name}
+    save_file(tensors | cut, folder / "model.safetensors")
+
+
 def overflow(folder):
     tensors = load_file(ORIGINAL / "model.safetensors")
     tensors["model.norm.weight"] = torch.full((256,), 1e6, dtype=torch.bfloat16)
@@ -173,11 +185,13 @@ def overflow(folder):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (edit_config(architectures=["GPT2LMHeadModel"]), "Cannot quantise GPT2LMHeadModel"),
+        (edit_config(architectures=["BertModel"]), "architecture in .* is BertModel"),
         (edit_config(quantization_config={}), "already quantised"),
-        (edit_config(num_hidden_layers=5), "has model.layers.4.self_attn.q_proj.weight"),
-        (lambda folder: (folder / "config.json").unlink(), "Cannot read"),
-        (truncate, "damaged or incomplete"),
+        (edit_config(num_hidden_layers=5), "no weights for model.layers.4"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (old_exl2, "already quantised"),
+        (odd_size, "256 by 760, and EXL2 needs multiples of 32"),
+        (truncate, "incomplete|damaged"),
         (overflow, "model.norm.weight .* not finite"),
     ],
 )

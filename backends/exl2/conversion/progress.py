@@ -1,0 +1,27 @@
+"""Shows how far a stage of a conversion is."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from loguru import logger
+from rich.console import Console
+
+from common.progress import OnProgress, progress_bar
+
+
+@contextmanager
+def stage(name: str) -> Iterator[OnProgress]:
+    """A bar on a terminal. Elsewhere, since a stage may take hours, a log line at each tenth."""
+    if Console(stderr=True).is_interactive:
+        with progress_bar(name) as show:
+            yield show
+        return
+    logged = 0
+
+    def log(done: int, total: int) -> None:
+        nonlocal logged
+        if (tenths := 10 * done // total) > logged:
+            logged = tenths
+            logger.info("{}: {}%", name, 100 * done // total)
+
+    yield log

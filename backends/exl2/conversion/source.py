@@ -1,0 +1,75 @@
+"""The model to convert, checked before any work begins."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from backends.exl2.architecture import Architecture, read_architecture
+from backends.exl2.checkpoint import Checkpoint
+from backends.exl2.formats import DenseMatrix
+from backends.exl2.formats.exl2 import UNIT_ROWS, WIDTHS
+from backends.exl2.weights import Weights, find_weights
+from common.errors import LoadError, TortieError
+from common.model_files import read_json
+from common.model_folders import has_model
+
+
+class ConversionError(TortieError):
+    """A folder cannot be quantised."""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    folder: Path
+    config: dict[str, Any]
+    shape: Architecture
+    checkpoint: Checkpoint
+    weights: Weights  # every matrix is a DenseMatrix
+
+
+def check_request(destination: Path, bits: float, head_bits: int) -> None:
+    if not 2 <= bits <= 8:
+        raise ConversionError(f"EXL2 has 2 to 8 bits a weight, not {bits:g}.")
+    if head_bits not in WIDTHS:
+        raise ConversionError(f"The head's width must be one of {WIDTHS}, not {head_bits}.")
+    if os.path.lexists(destination):
+        raise ConversionError(f"{destination} already exists. Remove it, or choose another name.")
+
+
+def read_source(folder: Path) -> Source:
+    if not has_model(folder):
+        raise ConversionError(_why_no_model(folder))
+    quantised = ConversionError(f"{folder} is already quantised. Start from FP16 or BF16 weights.")
+    try:
+        config = read_json(folder / "config.json")
+        if config.get("quantization_config") is not None:
+            raise quantised
+        shape = read_architecture(folder)
+        checkpoint = Checkpoint(folder, shape.family.renames)
+        weights = find_weights(checkpoint, shape)
+    except LoadError as error:
+        raise ConversionError(str(error)) from None
+
+    matrices = [m for layer in weights.layers for m in layer.matrices if m is not layer.router]
+    # Older folders do not say in their config that they are quantised.
+    if not all(isinstance(matrix, DenseMatrix) for matrix in (*matrices, weights.head)):
+        raise quantised
+    for matrix in matrices:
+        if matrix.rows % UNIT_ROWS or matrix.columns % UNIT_ROWS:
+            raise ConversionError(
+                f"{folder} has a matrix of {matrix.rows} by {matrix.columns}, and EXL2 needs "
+                f"multiples of {UNIT_ROWS}. Serve it as it is."
+            )
+    return Source(folder, config, shape, checkpoint, weights)
+
+
+def _why_no_model(folder: Path) -> str:
+    if not os.path.exists(folder):  # noqa: PTH110 (pathlib raises on a long name)
+        return (
+            f"There is no folder {folder.absolute()}. Give the path of a model's folder; the "
+            "command `download` fetches one from the Hub."
+        )
+    if not folder.is_dir():
+        return f"{folder} is a file. Give the folder that has config.json and the safetensors."
+    return f"{folder} has no config.json, so it is not a model folder."
