@@ -11,6 +11,7 @@ from endpoints.admin import (
     downloads,
     health,
     loading,
+    loras,
     models,
     overrides,
     service,
@@ -18,16 +19,26 @@ from endpoints.admin import (
     tokens,
 )
 from endpoints.content_type import AlwaysJson
+from endpoints.embeddings import admin as embedding_models
+from endpoints.embeddings import routes as embeddings
+from endpoints.embeddings.slot import EmbeddingSlot
 from endpoints.errors import Failure, handle_errors
 from endpoints.kobold import routes as kobold
 from endpoints.lifetime import RequestLifetime
+from endpoints.lorax import routes as lorax
 from endpoints.openai import routes as openai
 from endpoints.presets import Preset
 from endpoints.state import ServerState
 
+_DIALECTS = {"oai": (openai, embeddings, lorax), "kobold": (kobold,)}
+_ADMIN = (
+    *(embedding_models, models, loading, loras, downloads),
+    *(templates, overrides, service, tokens, health),
+)
+
 
 def create_app(state: ServerState) -> FastAPI:
-    """The app unloads the state's model when it shuts down. A bad preset raises ConfigError."""
+    """The app unloads the models when it shuts down. A bad preset raises ConfigError."""
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -35,6 +46,7 @@ def create_app(state: ServerState) -> FastAPI:
             state.start_task(state.slot.sleep_when_idle(seconds))
         yield
         await state.close()
+        await app.state.embeddings.unload()
 
     example = Failure(400, "temperature: Input should be a finite number.", "temperature").body()
     app = FastAPI(
@@ -49,15 +61,16 @@ def create_app(state: ServerState) -> FastAPI:
         redoc_url=None,
     )
     app.state.server = state
+    app.state.embeddings = EmbeddingSlot(state.config.embeddings)
     app.add_middleware(AlwaysJson)
     app.add_middleware(RequestLifetime)
     handle_errors(app, state.config.network.send_tracebacks)
     if preset := state.config.sampling.override_preset:
         state.preset = Preset.load(preset)
-    for name, dialect in (("oai", openai), ("kobold", kobold)):
-        if name in state.config.network.api_servers:
-            app.include_router(dialect.router)
-    for module in (models, loading, downloads, templates, overrides, service, tokens, health):
+    for name, modules in _DIALECTS.items():
+        for module in modules if name in state.config.network.api_servers else ():
+            app.include_router(module.router)
+    for module in _ADMIN:
         app.include_router(module.router)
     return app
 

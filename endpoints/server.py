@@ -9,7 +9,6 @@ import uvicorn
 from loguru import logger
 
 from common.config import Config
-from common.config.setup import setup_at_start
 from common.errors import ConfigError
 from endpoints.app import create_app
 from endpoints.cors import OriginPolicy
@@ -25,8 +24,9 @@ def serve(config: Config, model_name: str | None) -> None:
         if network.disable_auth:
             logger.warning("Keys are off: whoever can reach the port is an admin.")
         state = ServerState(config, keys=None if network.disable_auth else load_keys(KEY_FILE))
+        app = create_app(state)
         settings = uvicorn.Config(
-            OriginPolicy(create_app(state), network),
+            OriginPolicy(app, network),
             log_config=None,
             access_log=False,
             ws="none",
@@ -37,10 +37,12 @@ def serve(config: Config, model_name: str | None) -> None:
         )
 
         async def run() -> None:
+            # First, so that the model's memory plan sees what this has taken.
+            await app.state.embeddings.load_configured()
             if model_name is None:
                 logger.warning("No model is loaded. Use /v1/model/load, or set model.model_name.")
             else:
-                await state.slot.load(setup_at_start(config, model_name))
+                await state.load_at_start(model_name)
             logger.info("Serving on {0} (try it at {0}/docs)", _address(listener))
             await uvicorn.Server(settings).serve([listener])
 

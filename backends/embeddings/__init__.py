@@ -1,0 +1,1 @@
+"""Embedding models, run by sentence-transformers in a process of their own."""

@@ -1,0 +1,26 @@
+"""What crosses the pipe between the server and its embedding process."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Input = str | list[int]  # text, or its tokens
+
+
+class EmbedderInfo(NamedTuple):
+    """Says that the load is done."""
+
+    device: str
+    dimensions: int
+    max_seq_len: int | None
+
+
+class Batch(NamedTuple):
+    inputs: list[Input]
+    dimensions: int | None
+
+
+class Embedded(NamedTuple):
+    vectors: NDArray[np.float32]  # [inputs, dimensions]
+    tokens: int  # that the model read

@@ -1,0 +1,70 @@
+"""The embedding process: loads one model, then answers each batch with vectors or an error."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from backends.embeddings.messages import Batch, Embedded, EmbedderInfo
+from common.errors import GenerationError, LoadError, TortieError
+from common.logs import setup_logging
+
+if TYPE_CHECKING:
+    Pipe = Connection[EmbedderInfo | Embedded | TortieError, Batch]
+
+_LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10)  # Windows's, or a niceness
+
+
+def run(pipe: "Pipe", folder: Path, device: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server decides when this process ends
+    threading.Thread(target=_end_with_the_server, daemon=True).start()
+    setup_logging()
+    # Read when the Hub's client is imported. A folder's files can name repositories to fetch.
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    with suppress(EOFError, ConnectionError):  # the server has gone
+        try:
+            from backends.embeddings.encoder import Encoder  # the server must not import torch
+
+            encoder = Encoder(folder, device)
+        except Exception as error:  # the libraries' have no other base
+            pipe.send(_explained(error, LoadError, f"{folder.name} cannot be loaded"))
+            return
+        _give_way()
+        pipe.send(encoder.info)
+        while True:
+            batch = pipe.recv()
+            try:
+                pipe.send(encoder.embed(batch))
+            except Exception as error:
+                pipe.send(_explained(error, GenerationError, "The embedding model failed"))
+
+
+def _explained(error: Exception, kind: type[TortieError], summary: str) -> TortieError:
+    if isinstance(error, TortieError):
+        return error
+    if "trust_remote_code" in str(error):
+        return kind(f"{summary}: it needs code of its own, which Tortie never runs.")
+    return kind(f"{summary}: {type(error).__name__}: {error}")
+
+
+def _give_way() -> None:
+    """Generation comes first where the two want the same core. Linux has a priority per thread."""
+    process = psutil.Process()
+    threads = [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]
+    for thread in threads:
+        with suppress(psutil.Error):  # it has ended, or its priority is lower still
+            psutil.Process(thread).nice(_LOW_PRIORITY)
+
+
+def _end_with_the_server() -> None:
+    """The closed pipe would be noticed only after the load or the batch that is under way."""
+    server = multiprocessing.parent_process()
+    assert server
+    server.join()
+    os._exit(0)

@@ -1,0 +1,80 @@
+"""Turns texts into vectors."""
+
+import asyncio
+import time
+from base64 import b64encode
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Request, Response
+from loguru import logger
+from pydantic import ConfigDict, Field, PositiveInt, field_validator
+from pydantic_core import to_json
+
+from backends.embeddings.messages import Embedded, Input
+from endpoints.auth import require_key
+from endpoints.bodies import Body, TokenIds, expecting
+from endpoints.embeddings.slot import Embeddings
+from endpoints.state import State
+from endpoints.transport import log_body, while_connected
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"], dependencies=[Depends(require_key)])
+
+_MOST_INPUTS = 2048  # as OpenAI has it
+
+_Inputs = Annotated[
+    str | TokenIds | list[str | TokenIds],
+    Field(union_mode="left_to_right"),
+    expecting("a string, a list of token ids, or a list of either"),
+]
+
+
+class EmbeddingsBody(Body):
+    model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["A cat", "A kitten"]}]})
+
+    input: _Inputs
+    """Text, ids from the embedding model's own tokenizer, or a list of either."""
+    encoding_format: Literal["float", "base64"] = "float"
+    """base64 holds little-endian float32."""
+    dimensions: PositiveInt | None = None
+    """Keep this many of each vector's first values, and scale it to length 1."""
+
+    @field_validator("input")
+    @classmethod
+    def _check_count(cls, value: Input | list[Input]) -> Input | list[Input]:
+        inputs = _listed(value)
+        if [] in inputs:
+            raise ValueError("A list should not be empty")
+        if len(inputs) > _MOST_INPUTS:
+            raise ValueError(f"Send at most {_MOST_INPUTS} inputs in one request")
+        return value
+
+
+@router.post("/embeddings")
+async def create_embeddings(
+    request: Request, body: EmbeddingsBody, state: State, slot: Embeddings
+) -> Response:
+    """A vector for each input, from the loaded embedding model, whatever `model` says."""
+    if state.config.logging.log_requests:
+        await log_body(request)
+    model, inputs, start = slot.require(), _listed(body.input), time.perf_counter()
+    embedded = await while_connected(request, model.embed(inputs, body.dimensions))
+    seconds = time.perf_counter() - start
+    logger.info("Embedded {} inputs, {} tokens, in {:.2f} s", len(inputs), embedded.tokens, seconds)
+    reply = await asyncio.to_thread(_reply, model.name, embedded, body.encoding_format == "base64")
+    return Response(reply, media_type="application/json")
+
+
+def _listed(value: Any) -> list[Input]:
+    is_single = isinstance(value, str) or not value or isinstance(value[0], int)
+    return [value] if is_single else list(value)
+
+
+def _reply(model_name: str, embedded: Embedded, as_base64: bool) -> bytes:
+    """A vector at a time: one call for them all would hold the GIL, and every stream with it."""
+    items = []
+    for index, vector in enumerate(embedded.vectors):
+        values = b64encode(vector.astype("<f4").tobytes()) if as_base64 else vector.tolist()
+        items.append(to_json({"object": "embedding", "index": index, "embedding": values}))
+    usage = {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens}
+    head = to_json({"object": "list", "model": model_name, "usage": usage})
+    return b'%b,"data":[%b]}' % (head.removesuffix(b"}"), b",".join(items))

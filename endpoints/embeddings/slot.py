@@ -1,0 +1,73 @@
+"""The place of the one loaded embedding model."""
+
+import asyncio
+from typing import Annotated
+
+from fastapi import Depends, Request
+from loguru import logger
+
+from backends.embeddings.folders import find_embedding_model
+from backends.embeddings.model import EmbeddingModel, require_library
+from common.config.schema import EmbeddingsConfig
+from common.errors import GenerationError, TortieError
+
+
+class EmbeddingSlot:
+    def __init__(self, config: EmbeddingsConfig) -> None:
+        self.config = config
+        self.model: EmbeddingModel | None = None
+        self._changing = asyncio.Lock()
+
+    def require(self) -> EmbeddingModel:
+        if self.model is None:
+            require_library()
+            raise GenerationError(
+                "An embedding model is being loaded. Try again when it is ready."
+                if self._changing.locked()
+                else "No embedding model is loaded. Load one with /v1/model/embedding/load, or "
+                "set embeddings.embedding_model_name."
+            )
+        if failure := self.model.failure:
+            raise GenerationError(failure)
+        return self.model
+
+    async def load_configured(self) -> None:
+        """A failure is only logged: the chat model can serve all the same."""
+        try:
+            if name := self.config.embedding_model_name:
+                await self.load(name)
+        except TortieError as error:
+            logger.error("There will be no embeddings. {}", error)
+
+    async def load(self, name: str, device: str | None = None) -> None:
+        """The model in place serves until the new one is ready, and stays if that fails."""
+        folder = await asyncio.to_thread(
+            find_embedding_model, self.config.embedding_model_dir, name
+        )
+        device = device or self.config.embeddings_device
+        async with self._changing:
+            old = self.model
+            if old and (old.folder, old.device, old.failure) == (folder, device, None):
+                return
+            logger.info("Loading {}", folder.name)
+            model = await EmbeddingModel.load(folder, device)
+            await self._replace(model)
+            logger.info("Embedding with {} on {}", model.name, model.info.device)
+
+    async def unload(self) -> None:
+        async with self._changing:
+            await self._replace(None)
+
+    async def _replace(self, model: EmbeddingModel | None) -> None:
+        old, self.model = self.model, model
+        if old:
+            await old.unload()
+            logger.info("Unloaded {}", old.name)
+
+
+async def _slot_of(request: Request) -> EmbeddingSlot:
+    slot: EmbeddingSlot = request.app.state.embeddings
+    return slot
+
+
+Embeddings = Annotated[EmbeddingSlot, Depends(_slot_of)]
