@@ -1,12 +1,14 @@
-"""Reads the small text files of a model's folder, however an editor saved them."""
+"""Reads the small text files of a model's folder, however saved, and says what a folder lacks."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from common.errors import LoadError
 
 _CURE = "Repair the file, or download the model again."
+_SHARD = re.compile(r"([^.].*-)(\d+)-of-(\d{1,6})\.safetensors")
 
 
 def read_text(path: Path) -> str:
@@ -32,3 +34,36 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise LoadError(f"{path} must hold a JSON object. {_CURE}")
     return content
+
+
+def missing_shards(folder: Path) -> list[str]:
+    """Known from the names of the others, since an index may be stale or absent."""
+    names = {path.name for path in folder.iterdir()}
+    sets = {(s[1], len(s[2]), s[3]) for s in map(_SHARD.fullmatch, names) if s}
+    wanted = {
+        f"{stem}{number:0{digits}}-of-{count}.safetensors"
+        for stem, digits, count in sets
+        for number in range(1, int(count) + 1)
+    }
+    return sorted(wanted - names)
+
+
+def why_no_config(folder: Path) -> str:
+    if any(folder.glob("*.gguf")):  # it holds its own settings
+        return why_no_weights(folder)
+    return f"{folder} has no config.json, so it is not a model folder."
+
+
+def why_no_weights(folder: Path) -> str:
+    suffixes = {path.suffix for path in folder.iterdir()}
+    if ".gguf" in suffixes:
+        return f"{folder} holds GGUF, which is llama.cpp's format: download the model as EXL2."
+    if suffixes & {".bin", ".pt", ".pth"}:
+        return (
+            f"{folder} holds pickled weights, which can run code as they load, so Tortie does not "
+            "read them: download the model as safetensors."
+        )
+    return (
+        f"{folder} has no .safetensors file. EXL2 repositories usually keep each bit rate on a "
+        "branch of its own, with nothing on main: download one of those."
+    )

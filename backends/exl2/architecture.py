@@ -11,8 +11,10 @@ from pydantic import ValidationError
 
 from backends.exl2.families import FAMILIES, Family
 from backends.exl2.model_config import ModelConfig, flatten
+from backends.exl2.quantisation_config import EXL3
 from backends.exl2.rope import KINDS, Rope
 from common.errors import LoadError
+from common.model_files import why_no_config
 
 
 class Activation(IntEnum):
@@ -79,7 +81,7 @@ def read_architecture(folder: Path) -> Architecture:
     try:
         raw = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise LoadError(f"{folder} has no config.json, so it is not a model folder.") from None
+        raise LoadError(why_no_config(folder)) from None
     except (OSError, ValueError) as error:
         raise LoadError(f"Cannot read {path}: {error}. Download it again.") from None
 
@@ -113,9 +115,9 @@ def _refuse_the_unknown(name: str, settings: dict[str, Any]) -> None:
 
 def _describe(name: str, config: ModelConfig) -> Architecture:
     family, hidden, layers = FAMILIES[name], config.hidden_size, config.num_hidden_layers
-    method = config.quantization_config.get("quant_method", "exl2")
-    if method != "exl2":
-        raise ValueError(f"it is quantised with {method}, and Tortie reads EXL2, FP16 and BF16")
+    # Other methods are judged with the tensors: an EXL2 folder may name its source's.
+    if config.quantization_config.get("quant_method") == "exl3":
+        raise ValueError(f"it {EXL3}")
     if (activation := family.activation or config.hidden_act) not in _ACTIVATIONS:
         raise ValueError(f"its activation is {activation}, which Tortie lacks")
     heads = config.num_attention_heads

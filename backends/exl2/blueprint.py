@@ -8,10 +8,11 @@ from loguru import logger
 from backends.exl2.architecture import Architecture, read_architecture
 from backends.exl2.cache import BITS, GROUP, CacheFormat
 from backends.exl2.checkpoint import Checkpoint
+from backends.exl2.formats import DenseMatrix
 from backends.exl2.rope import automatic_alpha
 from backends.exl2.weights import Weights, find_weights
 from common.errors import LoadError
-from common.loading import CacheMode, DraftOptions, LoadOptions
+from common.loading import CacheMode, DraftOptions, LoadOptions, Quantisation
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,8 @@ class Blueprint:
             )
             mode = "FP16"
         weights = find_weights(Checkpoint(options.folder, shape.family.renames), shape)
+        if isinstance(options, LoadOptions) and options.quantize:
+            weights = _quantised(weights, options.quantize)
         return cls(shape, weights, mode, options.rope_scale, options.rope_alpha)
 
     def check_context(self, max_seq_len: int) -> None:
@@ -54,3 +57,14 @@ class Blueprint:
         settings = self.rope_scale, alpha, shape.rotary_dim, max_seq_len
         ropes = tuple(rope and rope.stretched(*settings) for rope in shape.ropes)
         return replace(self, shape=replace(shape, ropes=ropes), rope_alpha=alpha)
+
+
+def _quantised(weights: Weights, kind: Quantisation) -> Weights:
+    # Not an error: the setting outlasts a switch of models.
+    if not all(isinstance(m, DenseMatrix) for layer in weights.layers for m in layer.matrices):
+        logger.warning(
+            "model.quantize is {}, but the model is quantised already: it is loaded as it is.", kind
+        )
+        return weights
+    logger.info("Quantising the layers to {} as they load.", kind)
+    return replace(weights, layers=[layer.quantised(kind) for layer in weights.layers])

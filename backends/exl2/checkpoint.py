@@ -1,13 +1,16 @@
 """The tensors of a model folder, mapped from its safetensors files."""
 
 import re
+from functools import cached_property
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from backends.exl2.families import Renames
+from backends.exl2.quantisation_config import QuantisationConfig, read_quantisation
 from common.errors import LoadError
+from common.model_files import missing_shards, why_no_weights
 
 # A vision model's text half, as older and newer Transformers name it.
 _TEXT_HALF = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
@@ -16,20 +19,19 @@ _TEXT_HALF = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."
 class Checkpoint:
     def __init__(self, folder: Path, renames: Renames = ()) -> None:
         self.folder = folder
-        self._files: dict[
-            str, tuple[safe_open, str]
-        ] = {}  # by our name: the file, and its name there
+        # By our name: the file, and its name there.
+        self._files: dict[str, tuple[safe_open, str]] = {}
         # No shard index is read: the converter writes none, and a copied one is stale. Hidden
         # files are the `._name` twins that macOS leaves on other file systems.
         paths = sorted(folder.glob("[!.]*.safetensors"))
         if not paths:
-            raise LoadError(_why_no_weights(folder))
+            raise LoadError(why_no_weights(folder))
         for path in paths:
             try:
                 file = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:
                 raise LoadError(
-                    f"{path} is incomplete or damaged ({error}). Download it again."
+                    f"{path} is incomplete or damaged ({error}): download it again."
                 ) from None
             for stored in file.keys():  # noqa: SIM118 - it is no dict
                 key = stored
@@ -47,23 +49,19 @@ class Checkpoint:
         tensor: Tensor = file.get_tensor(stored)
         return tensor
 
+    @cached_property
+    def quantisation(self) -> QuantisationConfig:
+        return read_quantisation(self.folder)
+
+    def has_any(self, name: str) -> bool:
+        """Whether any matrix has a tensor of this name."""
+        return any(key.endswith(f".{name}") for key in self._files)
+
     def missing(self, key: str) -> LoadError:
+        if absent := missing_shards(self.folder):
+            files = absent[0] + (f" and {len(absent) - 1} more" if absent[1:] else "")
+            return LoadError(f"{self.folder} lacks the shard {files}: download the model again.")
         return LoadError(
-            f"{self.folder} has no weights for {key}. Check that every .safetensors file of the "
+            f"{self.folder} has no weights for {key}: check that every .safetensors file of the "
             "model was downloaded."
         )
-
-
-def _why_no_weights(folder: Path) -> str:
-    suffixes = {path.suffix for path in folder.iterdir()}
-    if ".gguf" in suffixes:
-        return f"{folder} holds GGUF, which is llama.cpp's format: download the model as EXL2."
-    if suffixes & {".bin", ".pt", ".pth"}:
-        return (
-            f"{folder} holds pickled weights, which can run code as they load, so Tortie does not "
-            "read them: download the model as safetensors."
-        )
-    return (
-        f"{folder} has no .safetensors file. EXL2 repositories usually keep each bit rate on a "
-        "branch of its own, with nothing on main: download one of those."
-    )

@@ -45,11 +45,8 @@ class Family:
     gated: bool = True
     parallel: bool = False  # attention and the MLP read one norm
     post_norms: bool = False  # each block's result is normed before it is added
-    # These concern unquantised checkpoints alone, since the converter splits and transposes.
-    qkv_by_kv_head: bool = (
-        False  # a fused matrix holds each key-value head's queries, key and value
-    )
-    transposed: bool = False
+    qkv_by_kv_head: bool = False  # a fused matrix holds each key-value head's q, k and v in turn
+    transposed: bool = False  # if unquantised: every quantiser undoes it
 
 
 def _norms(attention: str, mlp: str) -> Renames:

@@ -1,16 +1,27 @@
 """A checkpoint's tensors, named by their part in the decoder and checked against its shape."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from backends.exl2.architecture import Architecture, Experts
 from backends.exl2.checkpoint import Checkpoint
-from backends.exl2.formats import DenseMatrix, Matrix, has_matrix, read_matrix
+from backends.exl2.formats import (
+    DenseMatrix,
+    Exl2Matrix,
+    Matrix,
+    check_format,
+    has_matrix,
+    read_matrix,
+)
+from backends.exl2.formats.derived import split
+from backends.exl2.formats.on_load import quantised
 from backends.exl2.parameters import Norm
+from backends.exl2.quantisation_config import CURE
 from common.errors import LoadError
+from common.loading import Quantisation
 
 
 class MlpWeights(NamedTuple):
@@ -40,6 +51,16 @@ class LayerWeights:
         inner = [matrix for mlp in self.mlps for matrix in mlp.matrices]
         return [*self.qkv, self.output, *inner, *([self.router] if self.router else [])]
 
+    def quantised(self, kind: Quantisation) -> Self:
+        """But for the router, which is small, and whose errors would change the experts chosen."""
+
+        def rounded(matrix: Matrix) -> Matrix:
+            return quantised(matrix, kind) if isinstance(matrix, DenseMatrix) else matrix
+
+        mlps = [MlpWeights(g and rounded(g), rounded(u), rounded(d)) for g, u, d in self.mlps]
+        qkv = tuple(map(rounded, self.qkv))
+        return replace(self, qkv=qkv, output=rounded(self.output), mlps=mlps)
+
 
 @dataclass(frozen=True, slots=True)
 class Weights:
@@ -53,6 +74,7 @@ class Weights:
 
 
 def find_weights(checkpoint: Checkpoint, shape: Architecture) -> Weights:
+    check_format(checkpoint)
     reader = _Reader(checkpoint, shape)
     # The embedding and the head may both be padded beyond the vocabulary.
     embedding = reader.table("model.embed_tokens", shape.vocab_size)
@@ -60,8 +82,8 @@ def find_weights(checkpoint: Checkpoint, shape: Architecture) -> Weights:
     head = DenseMatrix(embedding) if tied else read_matrix(checkpoint, "lm_head")
     found = head.rows, min(head.columns, shape.vocab_size)
     reader.check("lm_head", found, shape.hidden, shape.vocab_size)
-    if shape.normalised_head and isinstance(head, DenseMatrix):  # the converter has done it
-        head = DenseMatrix(torch.nn.functional.normalize(head.weight.float()), head.bias)
+    if shape.normalised_head and not isinstance(head, Exl2Matrix):  # its converter has done it
+        head = DenseMatrix(torch.nn.functional.normalize(head.dequantise().T.float()), head.bias)
     return Weights(
         embedding,
         None if shape.family.rope else reader.table("model.wpe", shape.context),
@@ -85,7 +107,10 @@ class _Reader:
             )
 
     def table(self, key: str, rows: int) -> Tensor:
-        table = self._checkpoint[f"{key}.weight"][:rows]
+        stored = read_matrix(self._checkpoint, key)
+        if not isinstance(stored, DenseMatrix):
+            raise self._lacking(f"a quantised {key}")
+        table = stored.weight[:rows]
         self.check(key, table.shape, rows, self._shape.hidden)
         return table
 
@@ -119,6 +144,9 @@ class _Reader:
             after_mlp,
         )
 
+    def _lacking(self, feature: str) -> LoadError:
+        return LoadError(f"{self._checkpoint.folder} has {feature}, which Tortie lacks: {CURE}.")
+
     def _as_norm(self, weight: Tensor, bias: Tensor | None = None) -> Norm:
         family = self._family
         return Norm(
@@ -137,15 +165,18 @@ class _Reader:
     def _inputs(
         self, key: str, fused: str, widths: dict[str, int], groups: int = 1
     ) -> tuple[Matrix, ...]:
-        """Matrices that read the residual stream, which an unquantised model may store as one."""
+        """Matrices that read the residual stream, which all formats but EXL2 may store as one."""
         hidden = self._shape.hidden
-        if f"{key}.{fused}.weight" not in self._checkpoint:
+        if not has_matrix(self._checkpoint, f"{key}.{fused}"):
             return tuple(
                 self._matrix(f"{key}.{name}", hidden, width) for name, width in widths.items()
             )
         whole = self._matrix(f"{key}.{fused}", hidden, sum(widths.values()))
-        assert isinstance(whole, DenseMatrix)
-        return whole.split([*widths.values()], groups)
+        if isinstance(whole, Exl2Matrix):
+            raise self._lacking(f"{fused} as one EXL2 matrix")
+        if isinstance(whole, DenseMatrix):
+            return whole.split([*widths.values()], groups)
+        return split(whole, [*widths.values()], groups)
 
     def _qkv(self, key: str) -> tuple[Matrix, ...]:
         shape = self._shape
@@ -166,6 +197,9 @@ class _Reader:
         return self._as_norm(torch.cat(rows))
 
     def _mlp(self, key: str, inner: int) -> MlpWeights:
+        divisors = f"{key}.act.scales"
+        if divisors in self._checkpoint and (self._checkpoint[divisors] != 1).any():
+            raise self._lacking("AWQ's scaled activations")
         down = self._matrix(f"{key}.down_proj", inner, self._shape.hidden)
         if not self._family.gated:
             return MlpWeights(None, self._matrix(f"{key}.up_proj", self._shape.hidden, inner), down)

@@ -3,35 +3,87 @@
 A matrix has `rows` inputs and `columns` outputs: y = x @ matrix.dequantise() + matrix.bias.
 """
 
+from collections.abc import Callable
+
 from backends.exl2.checkpoint import Checkpoint
-from backends.exl2.formats import dense, exl2
+from backends.exl2.formats import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    dense,
+    eight_bit,
+    exl2,
+    gptq,
+    marlin,
+)
 from backends.exl2.formats.dense import DenseMatrix
 from backends.exl2.formats.exl2 import Exl2Matrix
 from backends.exl2.formats.grouped import GroupedMatrix
+from backends.exl2.formats.stored import Tensors
+from backends.exl2.quantisation_config import EXL3, SPARSE_MARLIN
 from common.errors import LoadError
 
-__all__ = ["DenseMatrix", "Exl2Matrix", "GroupedMatrix", "Matrix", "has_matrix", "read_matrix"]
+__all__ = [
+    "DenseMatrix",
+    "Exl2Matrix",
+    "GroupedMatrix",
+    "Matrix",
+    "check_format",
+    "has_matrix",
+    "read_matrix",
+]
 
 Matrix = Exl2Matrix | GroupedMatrix | DenseMatrix
 
-# The first of a format's tensors identifies it: old folders do not name their format.
-_FORMATS: list[tuple[tuple[str, ...], type[Exl2Matrix | DenseMatrix]]] = [
-    (exl2.TENSORS, Exl2Matrix),
-    (dense.TENSORS, DenseMatrix),
-]
+
+def _read_qweight(tensors: Tensors) -> Matrix:
+    """Three layouts share this name. They differ in how many words a row of them has."""
+    width, columns = tensors.words("qweight").shape[1], tensors.scales("scales").shape[1]
+    if width == 2 * columns:
+        return marlin.read(tensors)
+    return awq.read(tensors) if 8 * width == columns else gptq.read(tensors)
+
+
+def _read_weight(tensors: Tensors) -> Matrix:
+    if tensors["weight"].dtype in eight_bit.TYPES:
+        return eight_bit.read(tensors)
+    return DenseMatrix.from_tensors(tensors.named(*dense.TENSORS))
+
+
+# The first of these tensors that a matrix has gives its format: old folders do not name theirs,
+# and most leave some matrices unquantised.
+_FORMATS: dict[str, Callable[[Tensors], Matrix]] = {
+    "q_weight": lambda tensors: Exl2Matrix.from_tensors(tensors.named(*exl2.TENSORS)),
+    "qweight": _read_qweight,
+    "B": marlin.read,
+    "weight_packed": compressed_tensors.read,
+    "weight.absmax": bitsandbytes.read_4bit,
+    "SCB": bitsandbytes.read_int8,
+    "weight": _read_weight,
+}
+_REFUSED = {"trellis": EXL3, "B_24": SPARSE_MARLIN}
+
+
+def check_format(checkpoint: Checkpoint) -> None:
+    """Refuses a folder whose matrices would be misread, or not found."""
+    if checkpoint.has_any("q_weight"):  # an EXL2 folder may have kept the settings of its source
+        return
+    refusals = (refusal for name, refusal in _REFUSED.items() if checkpoint.has_any(name))
+    if refusal := next(refusals, None) or checkpoint.quantisation.refusal:
+        raise LoadError(f"{checkpoint.folder} {refusal}.")
 
 
 def has_matrix(checkpoint: Checkpoint, key: str) -> bool:
-    return any(f"{key}.{names[0]}" in checkpoint for names, _ in _FORMATS)
+    return any(f"{key}.{name}" in checkpoint for name in _FORMATS)
 
 
 def read_matrix(checkpoint: Checkpoint, key: str) -> Matrix:
     """Describes the matrix. Its weights stay in the mapped file until a kernel takes them."""
-    for names, kind in _FORMATS:
-        if f"{key}.{names[0]}" in checkpoint:
-            stored = [*names, "bias"] if f"{key}.bias" in checkpoint else names
+    tensors = Tensors(checkpoint, key)
+    for name, read in _FORMATS.items():
+        if name in tensors:
             try:
-                return kind.from_tensors({name: checkpoint[f"{key}.{name}"] for name in stored})
+                return read(tensors)
             except ValueError as error:
                 raise LoadError(f"Cannot read {key} in {checkpoint.folder}: {error}.") from None
     raise checkpoint.missing(key)

@@ -15,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from backends.exl2.formats.bitstream import unpack
+
 UNIT_ROWS = 32
 WIDTHS = (8, 6, 5, 4, 3, 2)  # in the order in which they follow each other down a matrix
 TENSORS = ("q_weight", "q_groups", "q_scale", "q_scale_max", "q_invperm")
@@ -101,19 +103,9 @@ class Exl2Matrix:
         for bits in WIDTHS:
             if units := int((self.unit_bits == bits).sum()):
                 words = self.words[first : first + units * bits, start:end]
-                pieces.append(_unpack(words.unflatten(0, (units, bits))) - (1 << bits - 1))
+                pieces.append(unpack(words, bits).short() - (1 << bits - 1))
                 first += units * bits
-        weights = torch.cat(pieces) * scales[self.unit_groups, None]
+        weights = (
+            torch.cat(pieces).reshape(-1, UNIT_ROWS, end - start) * scales[self.unit_groups, None]
+        )
         return weights.flatten(0, 1).index_select(0, self.places)
-
-
-def _unpack(words: Tensor) -> Tensor:
-    """Int32 [units, bits, columns] to the unsigned values, [units, 32, columns]."""
-    bits = words.shape[1]
-    offsets = torch.arange(UNIT_ROWS, dtype=torch.int32, device=words.device) * bits
-    word, shift = offsets // 32, offsets[:, None] % 32
-    low_bits = (32 - shift).clamp(max=bits)  # the rest of a straddling value is in the next word
-    low = words.index_select(1, word) >> shift & (1 << low_bits) - 1
-    high = words.index_select(1, (word + 1).clamp(max=bits - 1)) << low_bits
-    values: Tensor = (low | high) & (1 << bits) - 1
-    return values

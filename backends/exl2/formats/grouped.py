@@ -7,7 +7,7 @@ Kernels work from this description alone, so a format only says how its tensors 
 
 from abc import ABC, abstractmethod
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,21 @@ class Codes(NamedTuple):
     codes: Tensor  # uint8 [rows, columns], rows in input order
     scales: Tensor  # float32 [groups, columns]
     zeros: Tensor | None = None  # int16 [groups, columns], from 0 to 2 ** bits; only for INTEGERS
+
+    @classmethod
+    def of(cls, codes: Tensor, scales: Tensor, zeros: Tensor | None = None) -> "Codes":
+        """Contiguous and of the types above, from any views."""
+        zeros = None if zeros is None else zeros.short().contiguous()
+        return cls(codes.to(torch.uint8).contiguous(), scales.float().contiguous(), zeros)
+
+    @classmethod
+    def centred(cls, codes: Tensor, scales: Tensor, bits: int) -> "Codes":
+        """Symmetric integers, whose zero is the middle code."""
+        return cls.of(codes, scales, torch.full_like(scales, 1 << bits - 1, dtype=torch.int16))
+
+    def columns(self, start: int, end: int) -> "Codes":
+        zeros = None if self.zeros is None else self.zeros[:, start:end]
+        return self.of(self.codes[:, start:end], self.scales[:, start:end], zeros)
 
 
 class GroupedMatrix(ABC):
@@ -44,7 +59,7 @@ class GroupedMatrix(ABC):
         """What `to` leaves on the device."""
 
     @abstractmethod
-    def to(self, device: torch.device) -> Self:
+    def to(self, device: torch.device) -> "GroupedMatrix":
         """Still compressed."""
 
     @abstractmethod

@@ -13,13 +13,17 @@ from loguru import logger
 from packaging.version import Version
 from torch import Tensor
 
-from backends.exl2.formats import Exl2Matrix, Matrix
+from backends.exl2.formats import DenseMatrix, Exl2Matrix, GroupedMatrix, Matrix
+from backends.exl2.formats.bitstream import pack
+from backends.exl2.formats.derived import slices
+from backends.exl2.formats.grouped import Levels
+from backends.exl2.formats.stored import in_order
 from backends.exl2.kernels.matrices import KernelUnavailable, MatrixKernel, Projection
 from backends.exl2.weights import LayerWeights
 
 OLDEST_VERSION = Version("0.3.1")
 _INSTALL = "pip install exllamav2==0.3.2"
-# A shape's first 200 products at each of 1 to 4 tokens time themselves, which no graph can hold.
+# An EXL2 shape's first 200 products at 1 to 4 tokens time themselves, which no graph can hold.
 _TUNED_TOKENS, _TUNING_CALLS = range(1, 5), 201
 
 
@@ -60,6 +64,47 @@ def _import_extension() -> ModuleType:
         ) from error
 
 
+def _exl2_tensors(matrix: Exl2Matrix) -> dict[str, Tensor]:
+    return {
+        "q_weight": matrix.words,
+        "q_scale": matrix.codes,
+        "q_scale_max": matrix.scale_max,
+        "q_groups": matrix.groups.to(matrix.words.device),
+        "q_invperm": matrix.places,
+        "q_perm": matrix.places.argsort(),
+    }
+
+
+def fits_gptq(matrix: GroupedMatrix) -> bool:
+    """Its GPTQ kernel assumes the least power of two as the group size, and 16-bit row numbers."""
+    if matrix.levels != Levels.INTEGERS or matrix.bits != 4:
+        return False
+    groups = matrix.row_groups.sort().values
+    size = 1 << ((matrix.rows - 1) // (int(groups[-1]) + 1)).bit_length()
+    aligned = size % 32 == matrix.rows % 32 == matrix.columns % 32 == 0
+    return aligned and matrix.rows < 1 << 16 and torch.equal(groups, in_order(matrix.rows, size))
+
+
+def gptq_tensors(matrix: GroupedMatrix) -> dict[str, Tensor]:
+    """Any 4-bit integers as that kernel reads them. They are copies, since it rearranges them."""
+    groups, parts = matrix.row_groups, []
+    used = int(groups.max()) + 1
+    for start, end in slices(matrix):
+        codes, scales, zeros = matrix.unpack(start, end)
+        assert zeros is not None
+        # It adds 1 to each stored zero without wrapping, so it has no zero of 0. But such a group
+        # is the same upside down: (q - 0) * s = ((15 - q) - 15) * -s.
+        flipped = zeros == 0
+        codes = torch.where(flipped[groups], 15 - codes, codes)
+        zeros, scales = zeros.masked_fill(flipped, 15), torch.where(flipped, -scales, scales)
+        parts.append((pack(codes, 4), pack(zeros[:used].T - 1, 4).T, scales[:used].half()))
+    joined = (torch.cat(part, dim=1).contiguous() for part in zip(*parts, strict=True))
+    tensors = dict(zip(("qweight", "qzeros", "scales"), joined, strict=True))
+    if (groups.diff() < 0).any():
+        tensors["g_idx"] = groups.int()
+    return tensors
+
+
 class Exllamav2Kernel(MatrixKernel):
     name = "exllamav2"
 
@@ -75,29 +120,31 @@ class Exllamav2Kernel(MatrixKernel):
         self._tuned: set[tuple[int, int]] = set()
 
     def supports(self, matrix: Matrix) -> bool:
-        return isinstance(matrix, Exl2Matrix)
+        return (
+            fits_gptq(matrix)
+            if isinstance(matrix, GroupedMatrix)
+            else isinstance(matrix, Exl2Matrix)
+        )
 
     def size(self, matrix: Matrix) -> int:
-        assert isinstance(matrix, Exl2Matrix)
-        return matrix.nbytes + 8 * matrix.rows  # its own tables of the rows
+        assert not isinstance(matrix, DenseMatrix)
+        tables = 8 * matrix.rows  # its own, of the rows
+        if isinstance(matrix, Exl2Matrix):
+            return matrix.nbytes + tables
+        groups = int(matrix.row_groups.max()) + 1
+        # For each column: a nibble a row, a scale and a zero for each group, and a bias.
+        return (matrix.rows + 5 * groups + 4) * matrix.columns // 2 + tables
 
     def scratch(self, layer: LayerWeights) -> int:
         return 2 * self._largest_matrix
 
     def linear(self, matrix: Matrix) -> Projection:
-        assert isinstance(matrix, Exl2Matrix)
+        assert not isinstance(matrix, DenseMatrix)
         extension, rows, columns = self._library.ext_c, matrix.rows, matrix.columns
         if self._scratch is None:
             self._scratch = torch.empty(self._largest_matrix, dtype=torch.half, device=self._device)
         packed = matrix.to(self._device)
-        tensors = {
-            "q_weight": packed.words,
-            "q_scale": packed.codes,
-            "q_scale_max": packed.scale_max,
-            "q_groups": packed.groups.to(self._device),
-            "q_invperm": packed.places,
-            "q_perm": packed.places.argsort(),
-        }
+        tensors = _exl2_tensors(packed) if isinstance(packed, Exl2Matrix) else gptq_tensors(packed)
         if packed.bias is not None:
             tensors["bias"] = packed.bias.half()
         # Long inputs are multiplied by a decoded copy in the scratch, unless that is too small.
@@ -115,7 +162,7 @@ class Exllamav2Kernel(MatrixKernel):
         weakref.finalize(
             multiply, lambda _: extension.free_q_matrix(handle), (tensors, self._scratch)
         )
-        if (rows, columns) not in self._tuned:
+        if isinstance(matrix, Exl2Matrix) and (rows, columns) not in self._tuned:
             self._tuned.add((rows, columns))
             for tokens in _TUNED_TOKENS:
                 x = torch.randn(tokens, rows, dtype=torch.half, device=self._device)
