@@ -8,7 +8,7 @@ import torch
 from loguru import logger
 
 from backends.exl2.blueprint import Blueprint
-from backends.exl2.formats import Exl2Matrix, Matrix
+from backends.exl2.formats import DenseMatrix, Matrix
 from backends.exl2.kernels.cuda.launcher import Launcher, open_launcher
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.ops import CudaOps
@@ -47,7 +47,7 @@ def choose_kernels(device: torch.device, model: Blueprint, options: LoadOptions)
         names, reasons = [options.kernel], ["model.kernel asks for it"]
     elif device.type == "cpu":
         names, reasons = ["torch"], ["there is no GPU"]
-    elif not any(isinstance(matrix, Exl2Matrix) for matrix in matrices):
+    elif all(isinstance(matrix, DenseMatrix) for matrix in matrices):
         names, reasons = ["torch"], ["the model is not quantised"]
     else:
         names, reasons = list(candidates), []

@@ -1,6 +1,7 @@
 """Random matrices, shapes and batches for the decoder's tests."""
 
 from array import array
+from copy import copy
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,8 @@ from backends.engine.scheduler import Chunk, Context
 from backends.exl2.architecture import read_architecture
 from backends.exl2.batch import Batch, pack
 from backends.exl2.formats import Exl2Matrix
+from backends.exl2.formats.grouped import Codes, GroupedMatrix, Levels
+from common.adapters import AdapterSlot
 from tests.server import FIXTURES
 
 
@@ -53,8 +56,38 @@ def exl2_matrix(groups, columns, like=None, bias=False):
     return Exl2Matrix.from_tensors(tensors)
 
 
-def chunk_of(tokens, start, end, pages):
-    context = Context(tokens)
+class RandomGrouped(GroupedMatrix):
+    """What any format but EXL2 comes down to. `kind` is a number of bits, FP8 or TABLE."""
+
+    nbytes = 0
+
+    def __init__(self, kind, rows, columns, group, like=None, act_order=False, bias=False):
+        self.levels = kind if isinstance(kind, Levels) else Levels.INTEGERS
+        self.bits = {Levels.FP8: 8, Levels.TABLE: 4}.get(self.levels, kind)
+        self.rows, self.columns = rows, columns
+        self.table = torch.rand(16) * 2 - 1 if self.levels == Levels.TABLE else None
+        self.bias = torch.randn(columns).half() if bias else None
+        order = torch.randperm(rows) if act_order else torch.arange(rows)
+        self.row_groups = like.row_groups if like else order // group
+        codes = torch.randint(1 << self.bits, (rows, columns))
+        zeros = torch.randint(1 << self.bits, (-(-rows // group), columns))
+        largest = {Levels.FP8: 200, Levels.TABLE: 1}.get(self.levels, 2**self.bits / 2)
+        scales = (torch.randn(zeros.shape) / largest / rows**0.5).half()
+        if self.levels == Levels.FP8:
+            codes[codes % 128 == 127] = 0  # NaN
+        self._all = Codes.of(codes, scales, zeros if self.levels == Levels.INTEGERS else None)
+
+    def to(self, device):
+        moved = copy(self)
+        moved._all = Codes(*(None if part is None else part.to(device) for part in self._all))
+        return moved
+
+    def unpack(self, start, end):
+        return self._all.columns(start, end)
+
+
+def chunk_of(tokens, start, end, pages, slot=None):
+    context = Context(tokens, None if slot is None else AdapterSlot(slot, b""))
     context.pages = array("i", pages)
     return Chunk(context, start, end, end == len(tokens))
 

@@ -62,6 +62,9 @@ INLINE float gated(float gate, float up, int activation) {
 template <bool ON>
 INLINE float capped(float score, float cap) { return ON ? cap * tanhf(score / cap) : score; }
 
+// Rows `begin` to `end` of a mixture's input go to one expert. A tile that is not needed is empty.
+struct ExpertTile { int expert, begin, end; };
+
 // The slot in the cache of the token at `position`, given its context's pages.
 INLINE int slot_of(const int* pages, int position) {
   return pages[position / PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE;

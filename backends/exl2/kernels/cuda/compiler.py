@@ -33,7 +33,8 @@ def compile_kernel(name: str, arch: int, defines: Mapping[str, int]) -> bytes:
             [header.name.encode() for header in headers],
         )
     )
-    options = [f"-arch=sm_{arch}", "-std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
+    target = "90a" if arch == 90 else arch  # with the instructions that only Hopper has
+    options = [f"-arch=sm_{target}", "-std=c++17", *(f"-D{k}={v}" for k, v in defines.items())]
     try:
         if int(nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])[0]):
             log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))

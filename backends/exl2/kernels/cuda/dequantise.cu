@@ -1,6 +1,6 @@
 // Decodes a packed matrix to FP16 [columns, rows], for cuBLAS to multiply long prompts by.
 // Grid: (slabs / 4, strips). Each of a block's four warps decodes one slab.
-#include <packed.cuh>
+#include <slab.cuh>
 
 template <int BITS>
 INLINE void decode_slab(const char* strip, int offset, int slab, int rows, u16* out) {
@@ -32,7 +32,8 @@ KERNEL(128) dequantise(const __grid_constant__ Packed matrix, u16* out) {
   const char* strip = matrix.data + (size_t)blockIdx.y * matrix.strip_bytes;
   out += (size_t)blockIdx.y * 32 * rows;
   int offset;
-  switch (find_slab(matrix, slab, offset)) {
+  const int bits = find_slab(matrix, slab, offset);
+  switch (CODE_BITS ? CODE_BITS : bits) {
     case 8: return decode_slab<8>(strip, offset, slab, rows, out);
     case 6: return decode_slab<6>(strip, offset, slab, rows, out);
     case 5: return decode_slab<5>(strip, offset, slab, rows, out);

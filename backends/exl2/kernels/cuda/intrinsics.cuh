@@ -148,3 +148,46 @@ INLINE void wait_for_input() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// The rest is Hopper's alone: products that four neighbouring warps start together, and that run
+// while they go on. Their B operand lies in shared memory, in two panels aligned to 1024 bytes. A
+// panel has 128 rows of 64 halves, and piece p (16 bytes) of row r is in place p ^ r % 8.
+constexpr int PANEL = 128 * 64;
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Between writing shared memory and the barrier after which such a product reads it.
+INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Between touching a product's registers and starting it.
+INLINE void begin_groups() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void end_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until only the newest RUNNING groups are under way. `c` must be among the finished.
+template <int RUNNING>
+INLINE void wait_for_groups(float (&c)[16][4]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(RUNNING) : "memory");
+#pragma unroll
+  for (int i = 0; i < 64; i++) asm volatile("" : "+f"(c[i / 4][i % 4]) :: "memory");
+}
+
+// Each warp's c[16 x 128] = a[16 x 16] @ b[16 x 128], plus c if `adds`; `a` and the tiles of `c` are
+// as in `mma`. The columns of b are a panel's rows; or if TRANSPOSED, its rows are 16 of both panels'.
+template <bool TRANSPOSED>
+INLINE void group_mma(float (&c)[16][4], const u32 (&a)[4], const u16* b, bool adds) {
+  // In 16 bytes: its address, the step to the next panel, and that to the next eight rows.
+  constexpr unsigned long long LAYOUT = 2 * PANEL / 16 << 16 | 1024ull / 16 << 32 | 1ull << 62;
+#define TILE(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+  asm volatile(
+      "{.reg .pred adds; setp.ne.b32 adds, %69, 0; wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
+      "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
+      "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, %36, %37, "
+      "%38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, "
+      "%56, %57, %58, %59, %60, %61, %62, %63}, "
+      "{%64, %65, %66, %67}, %68, adds, 1, 1, %70;}"
+      : TILE(0), TILE(1), TILE(2), TILE(3), TILE(4), TILE(5), TILE(6), TILE(7),
+        TILE(8), TILE(9), TILE(10), TILE(11), TILE(12), TILE(13), TILE(14), TILE(15)
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(LAYOUT | shared_address(b) % (1 << 18) / 16),
+        "r"((int)adds), "n"((int)TRANSPOSED));
+#undef TILE
+}

@@ -3,11 +3,13 @@
 // A block takes 8 * TOKEN_TILES tokens and one or two strips. A strip's warps take its slabs in
 // turn, and their sums are added in a fixed order, so a token's result is the same in any batch.
 // Grid: (tokens / (8 * TOKEN_TILES), strips / strips_per_block).
-#include <packed.cuh>
+//
+// With EXPERTS, a block's tokens and matrices are those of tiles[blockIdx.x].
+#include <slab.cuh>
 
 enum Output { HALVES, FLOATS, GATED };  // GATED gives activation(x @ W0) * (x @ W1)
 
-// Mirrored by Product in matrices.py.
+// Mirrored by Product in product.py.
 struct Product {
   Packed matrices[3];
   const u16* bias;  // for all the matrices side by side, or null
@@ -31,6 +33,7 @@ INLINE void multiply_segment(float (&sums)[2][TOKEN_TILES][4], Cursor& at, const
                              const uint4* x, const u32 (&own)[TOKEN_TILES], int lane, int stride,
                              int lookahead) {
   constexpr int BITS = width_of(SEGMENT), BYTES = slab_bytes(BITS);
+  if (!occurs(BITS)) return;
   const int begin = SEGMENT ? matrix.ends[SEGMENT ? SEGMENT - 1 : 0] : 0;
   const int end = matrix.ends[SEGMENT];
 #pragma unroll 1
@@ -66,8 +69,16 @@ INLINE void multiply_segment(float (&sums)[2][TOKEN_TILES][4], Cursor& at, const
 
 // Fewer registers would let the next product start early, but cost more than that gains.
 KERNEL(512, 1)
-multiply(const __grid_constant__ Product product, const uint4* x, void* y, int tokens) {
+multiply(const __grid_constant__ Product given, const uint4* x, void* y, int tokens,
+         const Product* experts, const ExpertTile* tiles) {
   begin_overlap();
+  int first_token = blockIdx.x * TOKEN_TILES * 8;
+  if (EXPERTS) {
+    wait_for_input();
+    first_token = tiles[blockIdx.x].begin, tokens = tiles[blockIdx.x].end;
+    if (first_token == tokens) return;
+  }
+  const Product& product = EXPERTS ? experts[tiles[blockIdx.x].expert] : given;
   // The shuffle tells the compiler that all lanes agree, so it keeps addresses out of their registers.
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
@@ -82,14 +93,17 @@ multiply(const __grid_constant__ Product product, const uint4* x, void* y, int t
     for (int i = 0; i < 2; i++)
       if (which == i && strip >= product.matrices[i].strips) strip -= product.matrices[i].strips, which++;
   }
+#if EXPERTS
+  const Packed matrix = product.matrices[which];  // or every slab would load it again
+#else
   const Packed& matrix = product.matrices[which];
+#endif
   Cursor at{matrix.data + (size_t)strip * matrix.strip_bytes, share, matrix.header_bytes};
 
   const int early = min(matrix.header_bytes + product.lookahead, matrix.strip_bytes);
   for (int from = share * 2048; from < early; from += shares * 2048)
     warp_prefetch(at.strip + from, min(2048, early - from));
 
-  const int first_token = blockIdx.x * TOKEN_TILES * 8;
   u32 own[TOKEN_TILES];  // where in x this lane's inputs start
 #pragma unroll
   for (int t = 0; t < TOKEN_TILES; t++)

@@ -1,6 +1,7 @@
 """The decoder's other operations on our kernels. `TorchOps` says what each one does."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -8,15 +9,18 @@ from torch import Tensor
 from backends.engine.pages import PAGE_SIZE
 from backends.exl2.architecture import Architecture
 from backends.exl2.batch import Batch, Span
+from backends.exl2.kernels.cuda.adapters import adapt
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
 from backends.exl2.kernels.cuda.sampling import sampling_kernels
 from backends.exl2.kernels.matrices import KernelUnavailable
 from backends.exl2.kernels.torch_ops import TorchOps
+from backends.exl2.lora.site import Site
 from backends.exl2.parameters import Attention, Norm, Update
 
 _ROWS_AT_ONCE = 128  # bounds the memory for the results of splits
 _MAX_SPLITS = 32
 _NO_WINDOW = 1 << 30
+_HOPPER_SHARED = (128 + 1) << 10  # two runs each of keys and values, and room to align them
 
 
 class CudaOps(TorchOps):
@@ -26,7 +30,7 @@ class CudaOps(TorchOps):
     def __init__(self, launcher: Launcher, shape: Architecture, normed_heads: bool = False) -> None:
         # The threads of a vector share its norm by shuffles, and take RoPE's pairs in pieces.
         odd_norm = normed_heads and shape.head_dim.bit_count() > 1
-        odd_size = shape.head_dim % 16 or shape.rotary_dim % 16 or shape.hidden % 8
+        odd_size = shape.head_dim % 16 or shape.rotary_dim % 16 or (shape.hidden | shape.inner) % 8
         if odd_norm or odd_size or shape.head_dim > 256:
             raise KernelUnavailable(f"it has no kernel for heads of {shape.head_dim} dimensions")
         super().__init__(launcher.device, torch.half)
@@ -134,6 +138,9 @@ class CudaOps(TorchOps):
             kernel(grid, 256, out[short_rows:], places, width, rotated, shared=2 * width)
         return out
 
+    def adapt(self, x: Tensor, products: Sequence[Tensor], site: Site, tiles: Tensor) -> None:
+        adapt(self._launcher, x, products, site, tiles)
+
     def _defines(self, attention: Attention) -> dict[str, int]:
         return self._heads | {
             "CACHE_BITS": attention.format.bits,
@@ -177,12 +184,18 @@ class CudaOps(TorchOps):
     def _attend_chunk(
         self, queries: Tensor, attention: Attention, batch: Batch, span: Span, out: Tensor
     ) -> None:
-        tokens, row_tiles = span.rows.stop - span.rows.start, self._row_tiles
-        self._launcher.kernel(
-            "attend_chunk", **self._defines(attention), ROW_TILES=row_tiles, KEYS=self._keys
-        )(
-            (attention.kv_heads, -(-tokens * self._group // (64 * row_tiles)), 1),
-            4 * WARP,
+        tokens, defines = span.rows.stop - span.rows.start, self._defines(attention)
+        hopper = self._launcher.card.arch == 90
+        if hopper and attention.head_dim == 128 and not attention.format.quantised:
+            kernel = self._launcher.kernel("attend_hopper", **defines)
+            rows, warps, shared = 128, 8, _HOPPER_SHARED
+        else:
+            tiles = {"ROW_TILES": self._row_tiles, "KEYS": self._keys}
+            kernel = self._launcher.kernel("attend_chunk", **defines, **tiles)
+            rows, warps, shared = 64 * self._row_tiles, 4, self._chunk_shared
+        kernel(
+            (attention.kv_heads, -(-tokens * self._group // rows), 1),
+            warps * WARP,
             queries[span.rows],
             queries.stride(0),
             tokens,
@@ -194,5 +207,5 @@ class CudaOps(TorchOps):
             float(attention.scale),
             float(attention.cap or 0),
             out[span.rows],
-            shared=self._chunk_shared,
+            shared=shared,
         )

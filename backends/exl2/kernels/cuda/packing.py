@@ -1,18 +1,35 @@
-"""Moves an EXL2 matrix onto the card, in the layout that packed.cuh describes."""
+"""Moves a quantised matrix onto the card, in the layout that packed.cuh describes."""
 
 import ctypes
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from backends.exl2.formats.exl2 import UNIT_ROWS, WIDTHS, Exl2Matrix
+from backends.exl2.formats.grouped import GroupedMatrix, Levels
 from backends.exl2.kernels.cuda.launcher import Launcher
 
 SLAB_ROWS = 128
 STRIP_COLUMNS = 32
 _SLAB_UNITS = SLAB_ROWS // UNIT_ROWS
+_UNPACKED_AT_ONCE = 1 << 23  # weights; bounds the temporaries of a format's `unpack`
+
+Packable = Exl2Matrix | GroupedMatrix
+
+
+class Coding(NamedTuple):
+    """What the kernels that read a matrix are compiled for. The default is EXL2."""
+
+    bits: int = 0
+    sets: int = 0  # of scales, in a slab
+    levels: Levels = Levels.INTEGERS
+
+    @property
+    def defines(self) -> dict[str, int]:
+        return {"CODE_BITS": self.bits, "SETS": self.sets, "LEVELS": int(self.levels)}
 
 
 class Packed(ctypes.Structure):
@@ -39,11 +56,39 @@ class PackedMatrix(NamedTuple):
     memory: Tensor  # what `layout.data` points into
 
 
-def lay_out(matrix: Exl2Matrix) -> Packed:
-    slab_bits = matrix.unit_bits[::_SLAB_UNITS]  # widths only fall, so the first is the widest
-    header_bytes = -(-len(slab_bits) * _SLAB_UNITS * 2 // 64) * 64
+def fits(matrix: Packable) -> bool:
+    if matrix.rows < SLAB_ROWS or matrix.columns % STRIP_COLUMNS:
+        return False
+    # Once the rows are sorted by group, no unit may span two groups.
+    return isinstance(matrix, Exl2Matrix) or not (np.bincount(matrix.row_groups) % UNIT_ROWS).any()
+
+
+def coding_of(matrix: Packable) -> Coding:
+    if isinstance(matrix, Exl2Matrix):
+        return Coding()
+    return Coding(matrix.bits, _set_groups(matrix).shape[1], matrix.levels)
+
+
+def places_of(matrix: Packable) -> Tensor | None:
+    """Int32 on the host: input i meets packed row places[i]. None if they are in order."""
+    if isinstance(matrix, Exl2Matrix):
+        return matrix.places
+    if (np.diff(matrix.row_groups) >= 0).all():
+        return None
+    return matrix.row_groups.argsort(stable=True).argsort().int()
+
+
+def lay_out(matrix: Packable) -> Packed:
+    if isinstance(matrix, Exl2Matrix):
+        slab_bits = matrix.unit_bits[::_SLAB_UNITS]  # widths only fall, so the first is the widest
+        header_bytes, scale_bytes = -(-len(slab_bits) * _SLAB_UNITS * 2 // 64) * 64, 64
+    else:
+        slabs, sets = _set_groups(matrix).shape
+        slab_bits = np.full(slabs, matrix.bits)
+        header_bytes = 32 if matrix.levels == Levels.TABLE else 0
+        scale_bytes = sets * (96 if matrix.levels == Levels.INTEGERS else 64)
     return Packed(
-        strip_bytes=header_bytes + int((slab_bits * 512 + 64).sum()),
+        strip_bytes=header_bytes + int((slab_bits * 512 + scale_bytes).sum()),
         header_bytes=header_bytes,
         strips=matrix.columns // STRIP_COLUMNS,
         rows=matrix.rows,
@@ -51,21 +96,57 @@ def lay_out(matrix: Exl2Matrix) -> Packed:
     )
 
 
-def pack(launcher: Launcher, matrix: Exl2Matrix, column_sources: Tensor | None) -> PackedMatrix:
+def pack(launcher: Launcher, matrix: Packable, column_sources: Tensor | None) -> PackedMatrix:
     """Column j of the result is column `column_sources[j]` of the matrix."""
-    device, layout, bits = launcher.device, lay_out(matrix), matrix.unit_bits
+    device, layout = launcher.device, lay_out(matrix)
     memory = torch.empty(layout.strips * layout.strip_bytes, dtype=torch.uint8, device=device)
     layout.data = memory.data_ptr()
-    units = np.stack([bits.cumsum() - bits, bits, matrix.unit_groups.numpy()], axis=1)
-    source = matrix.to(device)
-    launcher.kernel("repack")(
+    if isinstance(matrix, Exl2Matrix):
+        name, sources = "repack", _exl2_sources(matrix, device)
+    else:
+        name, sources = "regroup", _grouped_sources(matrix, device)
+    launcher.kernel(name, **coding_of(matrix).defines)(
         (layout.slabs, layout.strips, 1),
         SLAB_ROWS,
         layout,
-        source.words,
-        source.codes,
-        source.scale_max,
-        torch.from_numpy(units).to(device, torch.int32),
+        *sources,
         None if column_sources is None else column_sources.to(device, torch.int32),
     )
     return PackedMatrix(layout, memory)
+
+
+def _exl2_sources(matrix: Exl2Matrix, device: torch.device) -> list[Tensor | None]:
+    bits, source = matrix.unit_bits, matrix.to(device)
+    units = np.stack([bits.cumsum() - bits, bits, matrix.unit_groups.numpy()], axis=1)
+    return [source.words, source.codes, source.scale_max, torch.from_numpy(units).to(device).int()]
+
+
+def _grouped_sources(matrix: GroupedMatrix, device: torch.device) -> list[Tensor | None]:
+    source, groups = matrix.to(device), int(matrix.row_groups.max()) + 1
+    codes = torch.empty(matrix.rows, matrix.columns, dtype=torch.uint8, device=device)
+    scales = codes.new_empty(groups, matrix.columns, dtype=torch.half)
+    zeros = codes.new_zeros(groups, matrix.columns)
+    step = max(_UNPACKED_AT_ONCE // matrix.rows // STRIP_COLUMNS, 1) * STRIP_COLUMNS
+    for start in range(0, matrix.columns, step):
+        some = slice(start, min(start + step, matrix.columns))
+        part = source.unpack(some.start, some.stop)
+        codes[:, some] = part.codes
+        scales[:, some] = part.scales[:groups] * (256 if matrix.levels == Levels.FP8 else 1)
+        if part.zeros is not None:
+            zeros[:, some] = part.zeros[:groups]
+    table, places = matrix.table, places_of(matrix)
+    return [
+        *(codes, scales, zeros),
+        None if table is None else table.to(device, torch.half),
+        torch.from_numpy(_set_groups(matrix)).to(device, torch.int32).contiguous(),
+        None if places is None else places.argsort().to(device, torch.int32),
+    ]
+
+
+def _set_groups(matrix: GroupedMatrix) -> NDArray[np.int64]:
+    """[slabs, sets], with as few sets as will do. Units that the last slab repeats are -1."""
+    sizes = np.bincount(matrix.row_groups) // UNIT_ROWS
+    units = np.repeat(np.arange(len(sizes)), sizes)
+    whole = len(units) // _SLAB_UNITS * _SLAB_UNITS
+    slabs = np.insert(units, whole, [-1] * (-len(units) % _SLAB_UNITS)).reshape(-1, _SLAB_UNITS)
+    return next(slabs[:, ::n] for n in (4, 2, 1) if (slabs[:, ::n].repeat(n, 1) == slabs).all())

@@ -1,4 +1,4 @@
-// Rewrites a matrix from EXL2's stored layout into that of packed.cuh.
+// Rewrites a matrix from EXL2's stored layout into that of exl2.cuh.
 // Grid: (slabs, strips). Each of a block's four warps writes one unit.
 #include <packed.cuh>
 
@@ -22,23 +22,14 @@ KERNEL(128) repack(const __grid_constant__ Packed matrix, const u32* words, cons
 
   const bool repeated = first_unit + unit < slab * 4;
   const SourceUnit source = units[first_unit + unit];
-  u32 packed[9] = {};
-  for (int i = 0; i < 32 && !repeated; i++) {
-    const int pair = i / 2, tile = pair / 8, step = pair / 4 % 2, r = pair % 4;
-    const int bit = (lane % 4 * 8 + step * 4 + r / 2 * 2 + i % 2) * source.bits;
-    const u32* word =
-        words + (size_t)(source.first_word + bit / 32) * columns + source_column(tile * 2 + r % 2);
+  write_unit(strip + offset, bits, unit, lane, [&](int row, int quarter) -> u32 {
+    if (repeated) return 0;
+    const int bit = row * source.bits;
+    const u32* word = words + (size_t)(source.first_word + bit / 32) * columns + source_column(quarter);
     u32 value = *word >> bit % 32;
     if (bit % 32 + source.bits > 32) value |= word[columns] << (32 - bit % 32);
-    value = (value & ((1 << source.bits) - 1)) + (1 << (bits - 1)) - (1 << (source.bits - 1));
-    value <<= pair * bits % 16;
-    packed[pair * bits / 16] |= (value & 0xFFFF) << i % 2 * 16;
-    packed[pair * bits / 16 + 1] |= value >> 16 << i % 2 * 16;
-  }
-  for (int i = 0; i < bits; i++) {
-    const int word = unit * bits + i;
-    ((u32*)(strip + offset))[(word / 4 * 32 + lane) * 4 + word % 4] = packed[i];
-  }
+    return (value & ((1 << source.bits) - 1)) + (1 << (bits - 1)) - (1 << (source.bits - 1));
+  });
 
   if (lane == 0) ((u16*)strip)[slab * 4 + unit] = repeated ? 0 : largest_scales[source.group];
   if (lane % 4 < 2) {  // a byte: this unit's codes in both tiles, for one half of a pair

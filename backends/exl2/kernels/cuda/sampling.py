@@ -1,4 +1,4 @@
-"""The sampler's kernels. Each gives a row of logits to one block."""
+"""The sampler's kernels. Most give a row of logits to one block."""
 
 import torch
 from torch import Tensor
@@ -32,4 +32,10 @@ def sampling_kernels(launcher: Launcher) -> SamplingKernels:
         )
         return logprobs
 
-    return SamplingKernels(draw, score, shape)
+    def mask(logits: Tensor, table: Tensor) -> None:
+        size, (rows, words) = logits.shape[1], table.shape
+        with on_device(launcher.device):
+            grid = -(-size // 1024), rows, 1
+            launcher.kernel("mask")(grid, 1024, logits, logits.stride(0), size, table, words)
+
+    return SamplingKernels(draw, score, shape, mask)

@@ -3,24 +3,28 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from backends.exl2.architecture import Activation
+from backends.exl2.architecture import Activation, Experts
 from backends.exl2.cache import BITS, CacheFormat
+from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.cuda import compiler
 from backends.exl2.kernels.cuda.compiler import SOURCES, cached_kernel, compile_kernel
 from backends.exl2.kernels.cuda.launcher import Card
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.ops import CudaOps
+from backends.exl2.lora.site import Site
 from backends.exl2.parameters import Attention, Norm, Rotation, Update
-from tests.backends.exl2.factories import exl2_matrix, scattered_batch, shape_of
+from backends.exl2.weights import MlpWeights
+from tests.backends.exl2.factories import RandomGrouped, exl2_matrix, scattered_batch, shape_of
 
 pytest.importorskip("cuda.bindings")
+CPU = torch.device("cpu")
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
 class Recorder:
     """A launcher that only notes which kernels are asked for."""
 
-    device = torch.device("cpu")
+    device = CPU
 
     def __init__(self, card):
         self.card, self.wanted = card, set()
@@ -36,6 +40,12 @@ def kernels_of_an_8b_model(card):
     mlp = CudaKernel(recorder).gated_mlp(matrix, matrix, matrix, Activation.SILU)
     for tokens in (8, 16, 24, 32, 200):
         mlp.apply(torch.zeros(tokens, 128).half())
+    for kind in (3, Levels.FP8, Levels.TABLE):
+        project = CudaKernel(recorder).linear(RandomGrouped(kind, 128, 32, 64)).apply
+        project(torch.zeros(1, 128).half()), project(torch.zeros(200, 128).half())
+    mlps, experts = [MlpWeights(matrix, matrix, matrix)] * 8, Experts(8, 2, 128, True)
+    mix = CudaKernel(recorder).experts(mlps, Activation.SILU, experts).mix
+    mix(torch.zeros(1, 128).half(), torch.zeros(1, 8))
     ops, (batch, _) = CudaOps(recorder, shape), scattered_batch([(0, 1), (0, 20)], "cpu")
     residual = ops.embed(torch.zeros(1, 4096), batch.ids, batch.ids)
     rms, layer_norm = Norm(residual, 1e-5), Norm(residual, 1e-5, centred=True)
@@ -47,6 +57,8 @@ def kernels_of_an_8b_model(card):
         extras = {"cap": 50, "norm": layer_norm} if odd else {}
         layer = Attention(*caches, CacheFormat(128, bits), 32, rotation, 1, **extras)
         ops.attend(ops.store(torch.zeros(21, 6144), layer, batch), layer, batch, batch.ids)
+    ops.adapt(residual, [residual], Site(["o_proj"], 1, CPU, torch.half), batch.ids)
+    ops.sampling.mask(residual, residual)
     ops.sampling.draw(residual, residual)
     ops.sampling.score(residual, residual, 1)
     ops.sampling.shape(*[residual] * 4)
@@ -56,7 +68,8 @@ def kernels_of_an_8b_model(card):
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_kernel_compiles(arch):
     wanted = kernels_of_an_8b_model(Card(arch, 40, 4 << 20, SHARED_KIB[arch] << 10))
-    assert {name for name, _ in wanted} == {path.stem for path in SOURCES.glob("*.cu")}
+    foreign = set() if arch == 90 else {"attend_hopper"}
+    assert {name for name, _ in wanted} == {path.stem for path in SOURCES.glob("*.cu")} - foreign
     with ThreadPoolExecutor() as pool:
         cubins = pool.map(lambda kernel: compile_kernel(kernel[0], arch, dict(kernel[1])), wanted)
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)

@@ -1,13 +1,19 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from backends.exl2.architecture import Activation
+from backends.exl2.architecture import Activation, Experts
+from backends.exl2.formats import DenseMatrix
 from backends.exl2.formats.exl2 import WIDTHS
+from backends.exl2.formats.grouped import Levels
+from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.cuda.matrices import MOST_PACKED_TOKENS, CudaKernel
 from backends.exl2.kernels.torch_matrices import TorchKernel
-from tests.backends.exl2.factories import error, exl2_matrix
+from backends.exl2.mlp import build_mlp
+from backends.exl2.weights import MlpWeights
+from tests.backends.exl2.factories import RandomGrouped, error, exl2_matrix, shape_of
 
 TWIN = TorchKernel(torch.device("cpu"), torch.float32)
 LONG = MOST_PACKED_TOKENS + 3
@@ -70,6 +76,81 @@ def test_the_other_activations_match(launcher, activation, tokens):
 def test_the_head_gives_float32(launcher, tokens):
     matrix = exl2_matrix([(8, 128), (6, 128)], 64)
     assert compare(launcher, lambda k: k.head(matrix), 256, tokens).dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "group", "act_order"),
+    [
+        (4, 384, 128, False),
+        (4, 384, 128, True),
+        (4, 224, 32, True),  # the last slab reaches back
+        (4, 320, 64, False),
+        (2, 256, 64, False),
+        (3, 256, 256, False),
+        (8, 160, 160, False),
+        (Levels.FP8, 256, 128, False),
+        (Levels.TABLE, 256, 64, False),
+    ],
+    ids=repr,
+)
+def test_the_other_formats_match(launcher, kind, rows, group, act_order):
+    matrix = RandomGrouped(kind, rows, 96, group, act_order=act_order, bias=True)
+    for tokens in (3, LONG):
+        compare(launcher, lambda kernel: kernel.linear(matrix), rows, tokens)
+
+
+@pytest.mark.parametrize("act_order", [False, True])
+def test_the_other_formats_are_fused_only_where_they_agree(launcher, act_order):
+    gate = RandomGrouped(4, 128, 256, 128)
+    up, other = RandomGrouped(4, 128, 256, 128, gate), RandomGrouped(3, 128, 32, 128, gate)
+    down = RandomGrouped(4, 256, 64, 128, act_order=act_order)
+    compare(launcher, lambda kernel: kernel.gated_mlp(gate, up, down, Activation.SILU), 128, 2)
+    compare(launcher, lambda kernel: kernel.joined([gate, up, other]), 128, 2)
+
+
+def test_groups_that_split_a_unit_are_left_to_another_kernel(launcher):
+    assert not CudaKernel(launcher).supports(RandomGrouped(4, 128, 32, 16))
+
+
+def mixture(launcher, layer, experts):
+    kernels = Kernels(None, TWIN, TWIN)
+    if launcher:
+        kernels = Kernels(None, CudaKernel(launcher), TorchKernel(launcher.device, torch.half))
+    return build_mlp(layer, shape_of(experts=experts), kernels)
+
+
+def expert_layer(count):
+    def mlp(bits):
+        gate = exl2_matrix([(bits, 128)], 128)
+        return MlpWeights(gate, exl2_matrix([(4, 128)], 128, gate), exl2_matrix([(bits, 128)], 128))
+
+    # Whole numbers, so that FP16 and float32 choose the same experts. The bias breaks ties.
+    weights, bias = torch.randint(-1, 2, (count, 128)).half(), torch.randperm(count) / 64
+    mlps = [mlp(WIDTHS[index % 6]) for index in range(count)]
+    return SimpleNamespace(router=DenseMatrix(weights, bias), mlps=mlps)
+
+
+@pytest.mark.parametrize(
+    ("count", "per_token", "renormalised", "tokens"),
+    [(4, 2, True, 1), (4, 2, False, 9), (4, 2, True, 70), (35, 3, False, 5), (2, 2, True, LONG)],
+)
+def test_a_mixture_of_experts_matches(launcher, count, per_token, renormalised, tokens):
+    layer, experts = expert_layer(count), Experts(count, per_token, 128, renormalised)
+    ours = mixture(launcher, layer, experts)
+    x = (torch.randint(-1, 2, (tokens, 128)) * (torch.rand(tokens, 128) < 0.1)).half()
+    found = ours.apply(x.to(launcher.device))
+    assert ours.capturable
+    assert error(found, mixture(None, layer, experts).apply(x.float())) < 3e-3
+    if tokens < LONG:
+        assert torch.equal(ours.apply(x[-1:].to(launcher.device)), found[-1:])
+
+
+def test_a_token_of_nan_harms_no_other_in_a_mixture(launcher):
+    ours = mixture(launcher, expert_layer(4), Experts(4, 2, 128, True))
+    x = torch.randn(3, 128).half().to(launcher.device)
+    before = ours.apply(x)
+    x[0] = torch.nan
+    assert torch.equal(ours.apply(x)[1:], before[1:])
 
 
 def test_a_token_gets_the_same_bits_in_any_short_batch(launcher):

@@ -13,9 +13,12 @@ from backends.engine.sampling.shaping import Shaper
 from backends.exl2.cache import CacheFormat
 from backends.exl2.kernels.cuda.ops import CudaOps
 from backends.exl2.kernels.torch_ops import TorchOps
+from backends.exl2.lora.site import Site
+from backends.exl2.lora.tiles import most_tiles, tile
+from backends.exl2.lora.weights import LowRank
 from backends.exl2.parameters import Attention, Norm, Rotation, Update
 from common.sampling import SamplerSettings
-from tests.backends.exl2.factories import error, scattered_batch, shape_of
+from tests.backends.exl2.factories import chunk_of, error, scattered_batch, shape_of
 
 CPU = torch.device("cpu")
 TWIN = TorchOps(CPU, torch.float32)
@@ -104,6 +107,43 @@ def compare_attention(launcher, heads, *case):
 def test_attention_matches_for_a_mixed_step(launcher, heads, window):
     ranges = [(0, 1), (16, 17), (600, 601), (30, 33), (0, 17), (75, 150)]
     compare_attention(launcher, heads, ranges, window, window is None)
+
+
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (200, 5.0)])
+def test_attention_matches_over_many_runs_of_keys(launcher, window, cap):
+    def capped(attention):
+        return replace(attention, cap=cap)
+
+    compare_attention(launcher, HEADS[0], [(490, 530)], window, False, capped)
+
+
+@pytest.mark.parametrize("rows", [[1], [1, 3, 1, 20, 2], [100, 40]], ids=str)
+def test_adapters_match(launcher, rows):
+    widths, inputs = [600, 40, 96], 328
+    ranks = {0: [8, None, 40], 2: [16, 16, 16], 3: [None, 70, None]}
+    weights = {
+        slot: [
+            rank and LowRank(torch.randn(rank, inputs) / 18, torch.randn(width, rank) / 4)
+            for rank, width in zip(own, widths, strict=True)
+        ]
+        for slot, own in ranks.items()
+    }
+    slots = [2, 0, None, 2, 3][: len(rows)]
+    chunks = [chunk_of([0] * n, 0, n, [], slot) for n, slot in zip(rows, slots, strict=True)]
+    tiles = torch.from_numpy(tile(chunks, most_tiles(sum(rows), 4)))
+    x, y = torch.randn(sum(rows), inputs).half(), torch.randn(sum(rows), sum(widths)).half()
+
+    def run(ops):
+        site = Site(["q_proj", "k_proj", "v_proj"], 4, ops.device, ops.dtype)
+        for slot, factors in weights.items():
+            site.fill(slot, factors)
+        own = y.to(ops.device, ops.dtype, copy=True)
+        ops.adapt(x.to(ops.device, ops.dtype), own.split(widths, 1), site, tiles.to(ops.device))
+        return own
+
+    found, expected = run(CudaOps(launcher, shape_of())), run(TWIN)
+    assert error(expected, y) > 0.3
+    assert max(error(*pair) for pair in zip(found, expected, strict=True)) < 2e-3
 
 
 @pytest.mark.parametrize(
@@ -240,3 +280,14 @@ def test_shaping_matches_on_a_large_vocabulary(launcher):
         for each in (ops, TWIN)
     )
     assert (found - expected).abs().sum(1).max() < 1e-4
+
+
+def test_mask_matches(launcher):
+    ops, logits = CudaOps(launcher, shape_of()), torch.randn(4, 1120)
+    table = torch.randint(-(2**31), 2**31, (2, 36), dtype=torch.int32)
+    table[:, -1] = torch.tensor([3, 1])
+    found = moved(logits, ops.device)
+    ops.sampling.mask(found[:, :1100], table.to(ops.device))
+    TWIN.sampling.mask(logits[:, :1100], table)
+    assert logits.isinf().any()
+    assert torch.equal(found.cpu(), logits)

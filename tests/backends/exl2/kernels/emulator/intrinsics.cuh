@@ -134,7 +134,7 @@ inline void __threadfence() {}
 inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
 template <typename T> T __ldg(const T* address) { return *address; }
 template <typename T> T __ldcg(const T* address) { return *address; }
-template <typename T> T __shfl_sync(u32, T value, int lane) { return emulator::share(value)[lane]; }
+template <typename T> T __shfl_sync(u32, T value, int lane) { return emulator::share(value)[lane & 31]; }
 template <typename T> T __shfl_xor_sync(u32 mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
 }
@@ -197,3 +197,26 @@ inline void prefetch(const void* address, u32 bytes) {
 inline void warp_prefetch(const void* address, u32 bytes) { prefetch(address, bytes); }
 inline void begin_overlap() {}
 inline void wait_for_input() {}
+
+constexpr int PANEL = 128 * 64;
+inline u32 shared_address(const void* pointer) { return (size_t)pointer; }
+inline void publish_shared() {}
+inline void begin_groups() {}
+inline void end_group() {}
+template <int RUNNING> void wait_for_groups(float (&)[16][4]) {}
+
+template <bool TRANSPOSED>
+inline void group_mma(float (&c)[16][4], const u32 (&a)[4], const u16* b, bool adds) {
+  const uint4* all = emulator::share(uint4{a[0], a[1], a[2], a[3]});
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < 64; i++) {
+    const int n = i / 4 * 8 + 2 * t + i % 2;
+    float sum = adds ? c[i / 4][i % 4] : 0;
+    for (int k = 0; k < 16; k++) {
+      const size_t address = (size_t)(TRANSPOSED ? b + n / 64 * PANEL + k * 64 + n % 64 : b + n * 64 + k);
+      sum += half_of(((const u32*)&all[g * 4 + k % 8 / 2])[k / 8 * 2 + i % 4 / 2], k % 2) *
+             to_float(*(const u16*)(address ^ (address >> 3 & 0x70)));
+    }
+    c[i / 4][i % 4] = sum;
+  }
+}

@@ -1,0 +1,88 @@
+// attend_chunk.cu on Hopper's asynchronous tensor cores, for FP16 heads of 128 dimensions.
+//
+// Each of two warpgroups has 64 rows, with their queries in registers. As in FlashAttention 3, the
+// softmax of one run of keys is computed while the run before is multiplied by its values.
+#include <softmax.cuh>
+
+constexpr int THREADS = 256, ROWS = 128, KEYS = 128;
+constexpr int RUN = 2 * PANEL;  // halves, for the keys or the values of one run
+
+KERNEL(THREADS, 1)
+attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys, const u16* values,
+              const int* pages, int length, int window, float scale, float cap, u16* out) {
+  begin_overlap();
+  DYNAMIC_SHARED(u16, shared);
+  u16* const shared_keys = shared + -shared_address(shared) % 1024 / 2;  // two runs of each
+  u16* const shared_values = shared_keys + 2 * RUN;
+  const ChunkRows<ROWS> rows(tokens, length);
+  const int earliest = rows.position(0), latest = rows.position(ROWS - 1);
+  const int first_key = max(earliest + 1 - window, 0) / KEYS * KEYS;
+
+  // Sixteen threads copy a vector, so a thread takes the same place in every page. Slots beyond
+  // the newest token hold anything, NaN included, so they are never read.
+  const int key = threadIdx.x / 16, piece = threadIdx.x % 16;
+  int slots[KEYS / 16];
+  const auto find_slots = [&](int first) {
+#pragma unroll
+    for (int i = 0; i < KEYS / 16; i++) slots[i] = slot_of(pages, min(first + i * 16 + key, length - 1));
+  };
+  const auto fetch = [&](u16* run, const u16* cache) {
+    run += piece / 8 * PANEL + key * 64 + (piece ^ key) % 8 * 8;
+    cache += blockIdx.x * HEAD_DIM + piece * 8;
+#pragma unroll
+    for (int i = 0; i < KEYS / 16; i++) copy_async(run + i * 16 * 64, cache + (size_t)slots[i] * (KV_HEADS * HEAD_DIM));
+  };
+  const auto await_runs = [&] {
+    wait_for_copies();
+    publish_shared();
+    __syncthreads();
+  };
+  find_slots(first_key);
+  wait_for_input();
+  fetch(shared_keys, keys);
+
+  const int own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;  // and the eighth after it
+  u32 own_queries[HEAD_DIM / 16][4], weights[KEYS / 16][4];
+#pragma unroll
+  for (int i = 0; i < HEAD_DIM / 4; i++)
+    own_queries[i / 4][i % 4] = ((const u32*)rows.vector(queries, query_stride, own_row + i % 2 * 8))[i / 2 * 4 + threadIdx.x % 4];
+  float sums[HEAD_DIM / 8][4] = {}, scores[KEYS / 8][4];
+  Softmax softmax;
+
+  const auto add_values = [&](int buffer) {
+#pragma unroll
+    for (int k = 0; k < KEYS / 16; k++) group_mma<true>(sums, weights[k], shared_values + buffer * RUN + k * 16 * 64, true);
+    end_group();
+  };
+  const auto take_run = [&](int first, int buffer, bool follows) {
+    await_runs();
+    begin_groups();
+#pragma unroll
+    for (int k = 0; k < HEAD_DIM / 16; k++)
+      group_mma<false>(scores, own_queries[k], shared_keys + buffer * RUN + k / 4 * PANEL + k % 4 * 16, k);
+    end_group();
+    if (follows) add_values(buffer ^ 1);
+    fetch(shared_values + buffer * RUN, values);
+    find_slots(first + KEYS);
+    if (follows) wait_for_groups<1>(scores);
+    else wait_for_groups<0>(scores);
+    if (first + KEYS <= latest) fetch(shared_keys + (buffer ^ 1) * RUN, keys);
+
+    const bool masked = first + KEYS - 1 > earliest || latest - first >= window;
+    softmax.weigh(scores, scale, cap, masked, window, [&](int r) { return rows.position(own_row + r * 8) - first; });
+    if (follows) wait_for_groups<0>(sums), softmax.rescale(sums);
+#pragma unroll
+    for (int k = 0; k < KEYS / 16; k++) to_operand(weights[k], scores, 2 * k);
+  };
+
+  int buffer = 0;
+  take_run(first_key, buffer, false);
+#pragma unroll 1
+  for (int first = first_key + KEYS; first <= latest; first += KEYS) take_run(first, buffer ^= 1, true);
+  await_runs();
+  begin_groups();
+  add_values(buffer);
+  wait_for_groups<0>(sums);
+#pragma unroll
+  for (int r = 0; r < 2; r++) softmax.write(sums, r, rows.result(out, own_row + r * 8));
+}

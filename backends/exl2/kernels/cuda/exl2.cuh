@@ -1,0 +1,39 @@
+// EXL2's scales in the layout of packed.cuh. A strip's header holds the largest scale of each unit.
+// A slab ends in 8 uint2: for lane / 4, the 4-bit scale codes of its four columns in each unit.
+//
+// Where the width falls inside a slab, the narrower units are widened, which loses nothing.
+#pragma once
+#include <packed.cuh>
+
+// A lane's share of a slab.
+template <int BITS>
+struct Slab {
+  Codes<BITS> weights;
+  uint2 codes, largest_scales;
+
+  INLINE Slab(const char* strip, u32 offset, u32 slab, u32 lane) : weights(strip + offset, lane) {
+    codes = __ldg((const uint2*)(strip + offset + BITS * 512) + lane / 4);
+    largest_scales = __ldg((const uint2*)strip + slab);
+  }
+
+  // The scales of the lane's two columns in a tile: ((code + 1) / 16) ^ 2 * the unit's largest.
+  INLINE u32 scales(int unit, int tile) const {
+    const u32 word = unit < 2 ? codes.x : codes.y;
+    const u32 placed = and_or(unit % 2 ? word >> 8 : word, 0xF * BOTH << 4 * tile, HALF_1024);
+    // (1024 + code) / 16 - 63.9375, or (1024 + 16 * code) / 256 - 3.9375
+    const u32 root = tile ? fma_pair(placed, 0x1C00u * BOTH, 0xC3E0u * BOTH)
+                          : fma_pair(placed, 0x2C00u * BOTH, 0xD3FEu * BOTH);
+    const u32 largest = unit < 2 ? largest_scales.x : largest_scales.y;
+    return scale_pair(fma_pair(root, root, 0), largest, unit % 2);
+  }
+
+  INLINE void decode(u32 (&a)[4], int unit, int tile, int step, u32 column_scales) const {
+#pragma unroll
+    for (int r = 0; r < 4; r++) {
+      int left;
+      const u32 placed = weights.placed(16 * unit + 8 * tile + 4 * step + r, left);
+      const u32 offset = 0x8000 | (25 - left) << 10 | 1 << (left + BITS - 1);  // and 2 ^ (BITS - 1)
+      a[r] = scale_pair(fma_pair(placed, power_of_two(-left), offset * BOTH), column_scales, r % 2);
+    }
+  }
+};

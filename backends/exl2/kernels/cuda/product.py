@@ -1,0 +1,151 @@
+"""A product with packed matrices: on tensor cores, or through cuBLAS for long prompts."""
+
+import ctypes
+from collections.abc import Sequence
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from backends.exl2.architecture import Activation
+from backends.exl2.kernels.cuda.launcher import WARP, Card, Launcher
+from backends.exl2.kernels.cuda.packing import Packable, Packed, PackedMatrix, coding_of, pack
+
+# Above this, decoding each weight once for cuBLAS beats decoding it for every 32 tokens.
+MOST_PACKED_TOKENS = 128
+MOST_TOKEN_TILES = 4
+_MOST_WARPS = 16  # in a block; also what a multiprocessor needs to keep its loads under way
+
+
+class Output(IntEnum):
+    HALVES = 0
+    FLOATS = 1
+    GATED = 2
+
+
+class Product(ctypes.Structure):
+    _fields_ = (
+        ("matrices", Packed * 3),
+        ("bias", ctypes.c_void_p),
+        ("columns", ctypes.c_int),
+        ("output", ctypes.c_int),
+        ("activation", ctypes.c_int),
+        ("strips_per_block", ctypes.c_int),
+        ("lookahead", ctypes.c_int),
+    )
+
+
+def warps_per_strip(card: Card, strips: int, slabs: int, strips_per_block: int) -> int:
+    """As many as can all be on the card at once. The batch has no say: this orders the sums."""
+    fitting = min(card.multiprocessors * _MOST_WARPS // strips, _MOST_WARPS // strips_per_block)
+    return 1 << max(min(fitting, slabs), 2).bit_length() - 1
+
+
+class PackedProduct:
+    """Products of one input with up to three matrices that share their row order."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        matrices: Sequence[Packable],
+        output: Output,
+        column_sources: Tensor | None = None,
+        activation: Activation = Activation.SILU,
+        at_once: int = 1,
+    ) -> None:
+        """`at_once` says how many such products a token needs in one launch, as experts do."""
+        self._defines = coding_of(matrices[0]).defines
+        self._launcher = launcher
+        self._output = output
+        self._parts = [pack(launcher, matrix, column_sources) for matrix in matrices]
+        self._bias = None
+        if any(matrix.bias is not None for matrix in matrices):
+            biases = [torch.zeros(m.columns) if m.bias is None else m.bias for m in matrices]
+            order = slice(None) if column_sources is None else column_sources
+            self._bias = torch.cat([bias[order] for bias in biases]).to(launcher.device, torch.half)
+
+        layouts = [part.layout for part in self._parts]
+        strips, card = sum(layout.strips for layout in layouts), launcher.card
+        self._columns = sum(layout.columns for layout in layouts) // (1 + (output == Output.GATED))
+        # Two strips in a block share their reads of the input, if that leaves enough blocks.
+        paired = output == Output.GATED or (strips % 2 == 0 and strips >= 4 * card.multiprocessors)
+        per_block = 2 if paired else 1
+        self._blocks, slabs = strips // per_block, layouts[0].slabs
+        self._warps = per_block * warps_per_strip(card, strips * at_once, slabs, per_block)
+        resident_strips = min(strips * at_once, card.multiprocessors * _MOST_WARPS)
+        self.description = Product(
+            tuple(layouts),
+            None if self._bias is None else self._bias.data_ptr(),
+            self._columns,
+            output,
+            activation,
+            per_block,
+            card.l2_bytes // 12 // resident_strips // 64 * 64,
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if len(x) <= MOST_PACKED_TOKENS or self._output == Output.FLOATS:
+            return self._multiply(self.description, x)
+        if self._output == Output.GATED:
+            return self.activate(*self.ups_and_gates(x))
+        return linear(x, self._decoded(self._parts), self._bias)
+
+    def ups_and_gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """A gated product's two halves, before `activate`."""
+        if len(x) <= MOST_PACKED_TOKENS:
+            apart = Product.from_buffer_copy(self.description)
+            apart.output, apart.columns = Output.HALVES, 2 * self._columns
+            gate, up = self._multiply(apart, x).chunk(2, dim=1)
+        else:
+            biases = (None, None) if self._bias is None else self._bias.chunk(2)
+            gate, up = (
+                linear(x, self._decoded([part]), bias)
+                for part, bias in zip(self._parts, biases, strict=True)
+            )
+        return up, gate
+
+    def activate(self, up: Tensor, gate: Tensor) -> Tensor:
+        out = gate if gate.is_contiguous() else gate.new_empty(gate.shape)
+        count, width, stride = gate.numel() // 8, gate.shape[1] // 8, gate.stride(0) // 8
+        grid, activation = (-(-count // 256), 1, 1), self.description.activation
+        self._launcher.kernel("activate")(
+            grid, 256, out, gate, up, count, width, stride, activation
+        )
+        return out
+
+    def by_experts(self, x: Tensor, table: Tensor, tiles: Tensor, token_tiles: int) -> Tensor:
+        """Each tile of rows meets the product that it names in `table`. All are shaped as this."""
+        return self._launch(self.description, x, len(tiles), token_tiles, table, tiles)
+
+    def _multiply(self, product: Product, x: Tensor) -> Tensor:
+        groups = -(-len(x) // (8 * MOST_TOKEN_TILES))
+        return self._launch(product, x, groups, -(-len(x) // (8 * groups)))
+
+    def _launch(
+        self,
+        product: Product,
+        x: Tensor,
+        groups: int,
+        token_tiles: int,
+        table: Tensor | None = None,
+        tiles: Tensor | None = None,
+    ) -> Tensor:
+        dtype = torch.float32 if product.output == Output.FLOATS else torch.half
+        y = torch.empty(len(x), product.columns, dtype=dtype, device=x.device)
+        kernel = self._launcher.kernel(
+            "multiply", TOKEN_TILES=token_tiles, EXPERTS=int(table is not None), **self._defines
+        )
+        grid, shared = (groups, self._blocks, 1), self._warps * 8 * 36 * 4
+        kernel(grid, self._warps * WARP, product, x, y, len(x), table, tiles, shared=shared)
+        return y
+
+    def _decoded(self, parts: list[PackedMatrix]) -> Tensor:
+        """Torch's allocator hands every product the same memory for this."""
+        columns = [part.layout.columns for part in parts]
+        rows, device = parts[0].layout.rows, self._launcher.device
+        dense = torch.empty(sum(columns), rows, dtype=torch.half, device=device)
+        for (layout, _), out in zip(parts, dense.split(columns), strict=True):
+            grid = -(-layout.slabs // 4), layout.strips, 1
+            self._launcher.kernel("dequantise", **self._defines)(grid, 4 * WARP, layout, out)
+        return dense

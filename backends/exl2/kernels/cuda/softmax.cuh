@@ -1,0 +1,89 @@
+// The running softmax of FlashAttention, for a warp's tile of 16 rows. A lane has two of them.
+#pragma once
+#include <common.cuh>
+
+struct Softmax {
+  float largest[2] = {NO_SCORE, NO_SCORE}, weight[2] = {}, kept[2];
+
+  // Turns scores into weights. If `masked`, a row sees only `window` keys up to its own position,
+  // which `distance_of` gives, counted from the first of these keys.
+  template <int TILES, typename Distance>
+  INLINE void weigh(float (&scores)[TILES][4], float scale, float cap, bool masked, int window,
+                    Distance distance_of) {
+    const float to_exponent = CAPPED ? LOG2_E : scale * LOG2_E;
+#pragma unroll
+    for (int i = 0; CAPPED && i < TILES * 4; i++) scores[i / 4][i % 4] = capped<true>(scores[i / 4][i % 4] * scale, cap);
+    if (masked) {
+#pragma unroll
+      for (int r = 0; r < 2; r++) {
+        const int distance = distance_of(r) - 2 * (threadIdx.x % 4);
+#pragma unroll
+        for (int k = 0; k < 2 * TILES; k++)
+          if ((u32)(distance - k / 2 * 8 - k % 2) >= (u32)window)  // later keys wrap around
+            scores[k / 2][2 * r + k % 2] = __int_as_float(0xFF800000);
+      }
+    }
+#pragma unroll
+    for (int r = 0; r < 2; r++) {
+      float top = scores[0][2 * r];
+#pragma unroll
+      for (int k = 1; k < 2 * TILES; k++) top = fmaxf(top, scores[k / 2][2 * r + k % 2]);
+      top = fmaxf(row_max(top) * to_exponent, largest[r]);
+      kept[r] = fast_exp2(largest[r] - top);
+      largest[r] = top, weight[r] *= kept[r];
+#pragma unroll
+      for (int k = 0; k < 2 * TILES; k++) {
+        float& score = scores[k / 2][2 * r + k % 2];
+        weight[r] += score = fast_exp2(fmaf(score, to_exponent, -top));
+      }
+    }
+  }
+
+  // Brings the sums so far to the scale of the newest weights.
+  INLINE void rescale(float (&sums)[HEAD_DIM / 8][4]) const {
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 2; i++) sums[i / 4][i % 4] *= kept[i % 4 / 2];
+  }
+
+  // The whole warp calls it. A lane with a null `vector` writes nothing.
+  INLINE void write(const float (&sums)[HEAD_DIM / 8][4], int r, u16* vector) const {
+    const float inverse = 1 / row_sum(weight[r]);
+    if (!vector) return;
+#pragma unroll
+    for (int n = 0; n < HEAD_DIM / 8; n++)
+      ((u32*)vector)[n * 4 + threadIdx.x % 4] = to_pair(sums[n][2 * r] * inverse, sums[n][2 * r + 1] * inverse);
+  }
+};
+
+// The weights of 16 keys, as the A operand of their product with the values.
+template <int TILES>
+INLINE void to_operand(u32 (&a)[4], const float (&weights)[TILES][4], int first_tile) {
+#pragma unroll
+  for (int r = 0; r < 4; r++)
+    a[r] = to_pair(weights[first_tile + r / 2][r % 2 * 2], weights[first_tile + r / 2][r % 2 * 2 + 1]);
+}
+
+// A block's rows are (token, head) pairs that share a key-value head.
+// Grid: (KV_HEADS, tokens * GROUP / ROWS).
+template <int ROWS>
+struct ChunkRows {
+  static constexpr int GROUP = HEADS / KV_HEADS;
+  int count, first, first_position;
+
+  // The longest work starts first.
+  INLINE ChunkRows(int tokens, int length)
+      : count(tokens * GROUP), first((gridDim.y - 1 - blockIdx.y) * ROWS), first_position(length - tokens) {}
+
+  // Rows count from the block's first. Those beyond the chunk repeat its last.
+  INLINE int position(int row) const { return first_position + min(first + row, count - 1) / GROUP; }
+
+  template <typename Half>
+  INLINE Half* vector(Half* all, int stride, int row) const {
+    row = min(first + row, count - 1);
+    return all + (size_t)(row / GROUP) * stride + (blockIdx.x * GROUP + row % GROUP) * HEAD_DIM;
+  }
+
+  INLINE u16* result(u16* out, int row) const {
+    return first + row < count ? vector(out, HEADS * HEAD_DIM, row) : nullptr;
+  }
+};
