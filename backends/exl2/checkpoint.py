@@ -16,6 +16,13 @@ from common.model_files import missing_shards, why_no_weights
 _TEXT_HALF = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
 
 
+def our_name(stored: str, renames: Renames) -> str:
+    """What weights.py calls a tensor."""
+    for pattern, replacement in (*_TEXT_HALF, *renames):
+        stored = re.sub(pattern, replacement, stored)
+    return stored
+
+
 class Checkpoint:
     def __init__(self, folder: Path, renames: Renames = ()) -> None:
         self.folder = folder
@@ -34,10 +41,7 @@ class Checkpoint:
                     f"{path} is incomplete or damaged ({error}): download it again."
                 ) from None
             for stored in file.keys():  # noqa: SIM118 - it is no dict
-                key = stored
-                for pattern, replacement in (*_TEXT_HALF, *renames):
-                    key = re.sub(pattern, replacement, key)
-                self._files[key] = file, stored
+                self._files[our_name(stored, renames)] = file, stored
 
     def __contains__(self, key: str) -> bool:
         return key in self._files

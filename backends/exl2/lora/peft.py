@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from backends.exl2.architecture import Architecture
-from backends.exl2.checkpoint import _TEXT_HALF
+from backends.exl2.checkpoint import our_name
 from backends.exl2.formats import DenseMatrix
 from backends.exl2.lora.peft_config import MERGE_INSTEAD, PeftConfig
 from backends.exl2.lora.weights import AdapterWeights, LowRank, Target
@@ -102,10 +102,8 @@ def _modules(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 
 def _locate(module: str, shape: Architecture) -> tuple[int, dict[Target, tuple[int, int]]]:
     """The module's layer, and the rows and columns of each matrix that it stands for."""
-    sizes, name = _sizes(shape), f"{module}."
-    for pattern, replacement in (*_TEXT_HALF, *shape.family.renames):
-        name = re.sub(pattern, replacement, name)
-    match = _MATRIX.fullmatch(name)
+    sizes = _sizes(shape)
+    match = _MATRIX.fullmatch(our_name(f"{module}.", shape.family.renames))
     named = _FUSED.get(match["name"], (match["name"],)) if match else ()
     if not match or any(target not in sizes for target in named):
         raise LoadError(

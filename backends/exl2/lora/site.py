@@ -7,13 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backends.exl2.lora.weights import LowRank, Target
+from common.adapters import padded_rank
 
 MOST_RANK = 512  # mirrored in adapters.cuh
-_RANK_STEP = 16  # what a tensor core takes at once
-
-
-def padded_rank(rank: int) -> int:
-    return -(-rank // _RANK_STEP) * _RANK_STEP
 
 
 class Site:

@@ -10,9 +10,10 @@ from backends.exl2.architecture import Architecture
 from backends.exl2.decoder import Layer, Stage
 from backends.exl2.kernels.matrices import Projection
 from backends.exl2.kernels.torch_ops import TorchOps
-from backends.exl2.lora.site import MOST_RANK, Site, padded_rank
+from backends.exl2.lora.site import MOST_RANK, Site
 from backends.exl2.lora.weights import AdapterWeights, Target
 from backends.exl2.plan import MIB
+from common.adapters import padded_rank
 from common.errors import LoadError
 
 
