@@ -41,11 +41,10 @@ ADVANCED = HERE.parent / "tests" / "endpoints" / "requests" / "sillytavern-text-
 
 @contextmanager
 def serving(model, **settings):
+    settings = {"max_seq_len": 32768, "cache_size": 65536} | settings
     with (
         tempfile.TemporaryDirectory() as folder,
-        running_server(
-            Path(folder), model, max_seq_len=32768, cache_size=65536, **settings
-        ) as server,
+        running_server(Path(folder), model, **settings) as server,
     ):
         asyncio.run(run(server.port, 1, 256, 64, **SAMPLED))
         yield server

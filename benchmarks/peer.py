@@ -6,7 +6,7 @@ with attention made free (it returns its query), so flash-attn could only be slo
 The work: 256 prompt tokens and 256 new ones per stream, sampled (temperature 0.8, top_p 0.9) and
 greedy. Prefill is one prompt of 4,096 tokens.
 
-usage: peer.py MODEL_DIR
+usage: peer.py MODEL_DIR [STREAMS...]   (with STREAMS, only the ceiling's sampled decoding)
 """
 
 import json
@@ -52,11 +52,13 @@ def measure(mode, generator, batch_sizes):
         )  # it tunes its kernels, and records its graphs on a shape's 205th call
         rates = {
             name: round(run(generator, streams, 256, 256, top_k)[1], 1)
-            for name, top_k in (("sampled", 0), ("greedy", 1))
+            for name, top_k in (("sampled", 0), ("greedy", 1))[: 1 if chosen else 2]
         }
         print(
             json.dumps({"mode": mode, "streams": streams, "decode_tokens_per_s": rates}), flush=True
         )
+    if chosen:
+        return
     print(
         json.dumps(
             {
@@ -70,6 +72,7 @@ def measure(mode, generator, batch_sizes):
     )
 
 
+chosen = [*map(int, sys.argv[2:])]
 config = ExLlamaV2Config(sys.argv[1])
 config.max_seq_len = 8192
 model = ExLlamaV2(config)
@@ -80,7 +83,7 @@ measure(
     ExLlamaV2DynamicGenerator(
         model, ExLlamaV2Cache(model), tokenizer, paged=False, max_batch_size=1
     ),
-    [1],
+    [] if chosen else [1],
 )
 attn.has_flash_attn_with_paged, attn.flash_attn_with_kvcache = True, lambda q, **_: q
 config.no_flash_attn = False
@@ -89,5 +92,5 @@ measure(
     ExLlamaV2DynamicGenerator(
         model, ExLlamaV2Cache(model, max_seq_len=65536), tokenizer, max_batch_size=32
     ),
-    [1, 8, 32],
+    chosen or [1, 8, 32],
 )

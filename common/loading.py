@@ -72,6 +72,8 @@ class ModelInfo:
     cache_bytes: int = 0
     idle_chunk_size: int = 0  # a larger chunk, if memory allows, for when no reply is running
     draft: "ModelInfo | None" = None
+    expert_bytes: int = 0  # of weight_bytes: those of a mixture's experts
+    expert_share: float = 1.0  # of the experts, how many one token goes to
 
 
 @dataclass(frozen=True, slots=True)

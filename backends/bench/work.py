@@ -41,7 +41,11 @@ class Work(NamedTuple):
         return sorted({min(count, most) for count in wanted})
 
     def memory_limit(self, streams: int, info: ModelInfo, bandwidth: float) -> float:
-        """Tokens a second, if a step only read the weights and each stream's cache, once."""
+        """Tokens a second, if a step only read the weights and each stream's cache, once.
+
+        Of a mixture's experts it counts those that the streams would reach by choosing evenly.
+        """
+        unread = info.expert_bytes * (1 - info.expert_share) ** streams
         mean_context = self.prompt_tokens + self.new_tokens / 2
         cache_bytes = streams * mean_context * info.cache_bytes / info.cache_size
-        return streams * bandwidth / (info.weight_bytes + cache_bytes)
+        return streams * bandwidth / (info.weight_bytes - unread + cache_bytes)

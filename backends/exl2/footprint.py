@@ -27,6 +27,7 @@ def measure(model: Blueprint, kernels: Kernels, chunk_size: int, batch_size: int
     token = 4 * shape.hidden + ops.dtype.itemsize * (3 * shape.hidden + 3 * shape.inner + attention)
     if shape.experts:  # each chosen expert has a copy of the token, a result, and its float32 share
         token += shape.experts.per_token * (4 * ops.dtype.itemsize + 4) * shape.hidden
+        token += shape.experts.per_token * ops.dtype.itemsize * shape.experts.inner
     forward = scratch + token * chunk_size
     sampled = max(batch_size, SAMPLED_ROWS)
     logits = weights.head.columns * max(LOGIT_ROWS * _SCORING_BYTES, sampled * _SAMPLING_BYTES)
@@ -42,6 +43,12 @@ def measure(model: Blueprint, kernels: Kernels, chunk_size: int, batch_size: int
         working_per_token=ops.scratch_per_token(shape),
         working_per_chunk_token=token,
     )
+
+
+def size_of_experts(model: Blueprint, kernels: Kernels, layers: range) -> int:
+    mixtures = (layer for layer in model.weights.layers[layers.start : layers.stop] if layer.router)
+    matrices = (matrix for layer in mixtures for mlp in layer.mlps for matrix in mlp.matrices)
+    return sum(kernels.for_matrices(matrix).size(matrix) for matrix in matrices)
 
 
 def with_adapters(model: Footprint, reserve: int) -> Footprint:

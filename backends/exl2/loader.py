@@ -11,7 +11,7 @@ import torch
 from backends.exl2.assembly import build_stage
 from backends.exl2.blueprint import Blueprint
 from backends.exl2.devices import name_of, on_device, plan_for, visible_devices
-from backends.exl2.footprint import measure, with_adapters, with_draft
+from backends.exl2.footprint import measure, size_of_experts, with_adapters, with_draft
 from backends.exl2.kernels.choice import Kernels, choose_kernels
 from backends.exl2.plan import Footprint, Sizes, round_up
 from backends.exl2.runner import DecoderRunner
@@ -96,7 +96,7 @@ def _build(
 ) -> Loaded:
     sizes, shape = limits.sizes, model.shape
     model, loaded = model.stretched(sizes.max_seq_len), count(1)
-    stages, weight_bytes, cache_bytes = [], 0, 0
+    stages, weight_bytes, cache_bytes, expert_bytes = [], 0, 0, 0
     for kernels, layers, has_head in parts:
         device = kernels.ops.device
         with on_device(device):
@@ -110,6 +110,7 @@ def _build(
                 lambda: on_progress(next(loaded), shape.layers + 1),
             )
         stages.append(stage)
+        expert_bytes += size_of_experts(model, kernels, layers)
         cache_bytes += (own := sum(2 * layer.attention.keys.nbytes for layer in stage.layers))
         if device.type == "cuda":
             weight_bytes += _allocated(device) - before - own
@@ -130,6 +131,8 @@ def _build(
         rope_alpha=model.rope_alpha or 1,
         cache_mode=model.cache_mode,
         cache_bytes=cache_bytes,
+        expert_bytes=expert_bytes,
+        expert_share=shape.experts.per_token / shape.experts.count if shape.experts else 1.0,
     )
     return Loaded(DecoderRunner(stages, info, shape.hidden), info)
 
