@@ -10,16 +10,8 @@ import torch
 from torch import Tensor
 
 from backends.exl2.formats.bitstream import pack, words_for
-from backends.exl2.formats.grouped import Codes, GroupedMatrix, Levels
+from backends.exl2.formats.grouped import Codes, GroupedMatrix, Levels, slices
 from backends.exl2.formats.packed import PackedMatrix
-
-_WEIGHTS_AT_ONCE = 1 << 22
-
-
-def slices(matrix: GroupedMatrix) -> list[tuple[int, int]]:
-    """Bounds for `unpack` that keep its temporaries small."""
-    step = max(_WEIGHTS_AT_ONCE // matrix.rows // 32, 1) * 32
-    return [(at, min(at + step, matrix.columns)) for at in range(0, matrix.columns, step)]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -46,7 +38,7 @@ class DerivedMatrix(GroupedMatrix):
 
     def to(self, device: torch.device) -> PackedMatrix:
         source, words, scales, zeros = self._working_on(device), [], [], []
-        for start, end in slices(self):
+        for start, end in slices(self.rows, self.columns):
             part = source.unpack(start, end)
             words.append(pack(part.codes, self.bits))
             scales.append(part.scales)

@@ -12,6 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+WEIGHTS_AT_ONCE = 1 << 23
+
+
+def slices(rows: int, columns: int) -> list[tuple[int, int]]:
+    """Bounds of columns for `unpack` and `dequantise`, which keep their temporaries small."""
+    step = max(WEIGHTS_AT_ONCE // rows // 32, 1) * 32
+    return [(start, min(start + step, columns)) for start in range(0, columns, step)]
+
 
 class Levels(IntEnum):
     """What a code stands for. Mirrored in grouped.cuh."""

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from backends.exl2.formats import DenseMatrix, Exl2Matrix, GroupedMatrix, Matrix
 from backends.exl2.formats.bitstream import pack
-from backends.exl2.formats.derived import slices
-from backends.exl2.formats.grouped import Levels
+from backends.exl2.formats.grouped import Levels, slices
 from backends.exl2.formats.stored import in_order
 from backends.exl2.kernels.matrices import KernelUnavailable, MatrixKernel, Projection
 from backends.exl2.weights import LayerWeights
@@ -89,7 +88,7 @@ def gptq_tensors(matrix: GroupedMatrix) -> dict[str, Tensor]:
     """Any 4-bit integers as that kernel reads them. They are copies, since it rearranges them."""
     groups, parts = matrix.row_groups, []
     used = int(groups.max()) + 1
-    for start, end in slices(matrix):
+    for start, end in slices(matrix.rows, matrix.columns):
         codes, scales, zeros = matrix.unpack(start, end)
         assert zeros is not None
         # It adds 1 to each stored zero without wrapping, so it has no zero of 0. But such a group

@@ -5,11 +5,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from backends.exl2.formats import DenseMatrix, Matrix
+from backends.exl2.formats.grouped import WEIGHTS_AT_ONCE, slices
 from backends.exl2.kernels.matrices import MatrixKernel, Projection
 from backends.exl2.weights import LayerWeights
 
-# On a GPU, quantised weights stay packed and every product decodes them, this many at a time.
-_DECODED_AT_ONCE = 1 << 23
+# On a GPU, quantised weights stay packed and every product decodes them, a slice at a time.
 _BYTES_TO_DECODE = 24  # per weight: the temporaries of `dequantise`
 
 
@@ -31,7 +31,7 @@ class TorchKernel(MatrixKernel):
 
     def scratch(self, layer: LayerWeights) -> int:
         packed = any(not isinstance(matrix, DenseMatrix) for matrix in layer.matrices)
-        return _DECODED_AT_ONCE * _BYTES_TO_DECODE if packed else 0
+        return WEIGHTS_AT_ONCE * _BYTES_TO_DECODE if packed else 0
 
     def linear(self, matrix: Matrix) -> Projection:
         bias = None if matrix.bias is None else matrix.bias.to(self._device, self._dtype)
@@ -40,16 +40,15 @@ class TorchKernel(MatrixKernel):
             return Projection(lambda x: linear(x, dense, bias))
 
         packed = matrix.to(self._device)
-        step = max(_DECODED_AT_ONCE // matrix.rows // 32, 1) * 32
-        starts = range(0, matrix.columns, step)
+        bounds = slices(matrix.rows, matrix.columns)
         if not self._keeps_packed:
             decoded = torch.empty(matrix.columns, matrix.rows, dtype=self._dtype)
-            for start in starts:
-                decoded[start : start + step] = packed.dequantise(start, start + step).T
+            for start, end in bounds:
+                decoded[start:end] = packed.dequantise(start, end).T
             return Projection(lambda x: linear(x, decoded, bias))
 
         def multiply(x: Tensor) -> Tensor:
-            y = torch.cat([x @ packed.dequantise(at, at + step).to(x.dtype) for at in starts], 1)
+            y = torch.cat([x @ packed.dequantise(*some).to(x.dtype) for some in bounds], 1)
             return y if bias is None else y.add_(bias)
 
         return Projection(multiply)

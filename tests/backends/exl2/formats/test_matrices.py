@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 
-from backends.exl2.formats import DenseMatrix, derived
+from backends.exl2.formats import DenseMatrix, derived, grouped
 from backends.exl2.formats.bitstream import pack, unpack
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.formats.on_load import quantised
+from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.exllamav2 import Exllamav2Kernel, fits_gptq, gptq_tensors
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from common.errors import LoadError
@@ -37,7 +38,7 @@ FOR_EXLLAMAV2 = [
 
 @pytest.fixture(autouse=True)
 def several_slices(monkeypatch):
-    monkeypatch.setattr(derived, "_WEIGHTS_AT_ONCE", 1)
+    monkeypatch.setattr(grouped, "WEIGHTS_AT_ONCE", 1)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -66,6 +67,16 @@ def test_a_cuda_graph_can_hold_the_torch_kernel(case, tmp_path):
         y = multiply(x)
     graph.replay()
     assert error(y, tensors["outputs"]) < 2e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_the_cuda_kernel_multiplies_as_the_makers_library_does(case, gpu_launcher, tmp_path):
+    (matrix, tensors), kernel = read_case(case, tmp_path), CudaKernel(gpu_launcher)
+    assert kernel.supports(matrix) != case.endswith(("groups-of-16", "blocks-across-columns"))
+    if kernel.supports(matrix):
+        found = kernel.linear(matrix).in_plain_order()(tensors["inputs"].to(gpu_launcher.device))
+        assert error(found, tensors["outputs"]) < 2e-3
 
 
 @pytest.mark.parametrize("bits", range(2, 9))
