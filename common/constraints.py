@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, regex_to_lark
-from llguidance.gbnf_to_lark import is_lark_syntax
 
 from common.alphabet import Alphabet, bytes_alphabet
 from common.errors import RequestError
@@ -23,6 +22,7 @@ Schema = Mapping[str, Any] | bool
 REASONING_GAP = "\n\n"
 # Between two parts of a JSON value. If it were unbounded, a small model might never leave it.
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
+_IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|\??start[ \t]*:(?!:))")
 _LIMITS = LLParserLimits(verbose_errors=False)
 # Forcing would have one spelling of each literal, and call the tokenizer at every step.
 _OPTIONS = '%llguidance {"no_forcing": true}'
@@ -149,14 +149,14 @@ def json_grammar(schema: Schema | None, field: str) -> Grammar:
 
 def regex_grammar(pattern: str, field: str) -> Grammar:
     """The whole reply matches the pattern."""
-    return lark_grammar(f"start: /{regex_to_lark(pattern)}/", field)
+    return lark_grammar(f"start: /{regex_to_lark(pattern, use_ascii='d')}/", field)
 
 
 def text_grammar(text: str, field: str) -> Grammar:
     """From a user's GBNF or Lark."""
     text = text.removeprefix("\ufeff")
     try:
-        lark = text if is_lark_syntax(text) else lark_from_gbnf(text)
+        lark = text if _IS_LARK.search(text) else lark_from_gbnf(text)
     except ValueError as error:
         raise _refusal(field, str(error)) from None
     return lark_grammar(lark, field)

@@ -16,7 +16,7 @@ _ANY = "[\\x00-\U0010ffff]"
 
 def lark_from_gbnf(text: str) -> str:
     """Raises ValueError."""
-    if not re.search(r"(?m)^\s*root\s*::=", text):
+    if not re.search(r"(?m)^[ \t]*root[ \t]*::=", text):
         raise ValueError(
             "it is neither GBNF, with a rule `root ::=`, nor Lark, with a rule `start:`. KBNF is "
             "not supported."

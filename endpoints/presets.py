@@ -9,9 +9,9 @@ from pydantic import AliasChoices, BaseModel, ValidationError
 
 from common.config.faults import reword
 from common.config.sources import Setting, suggest
-from common.errors import ConfigError
+from common.errors import ConfigError, RequestError
 from common.preset_files import PresetEntry, read_preset
-from endpoints.sampling import SamplerFields
+from endpoints.sampling import CONSTRAINTS, SamplerFields
 from endpoints.sampling_values import EVERY_SAMPLER_ON, foreign_ids
 
 Fields = TypeVar("Fields", bound=SamplerFields)
@@ -86,9 +86,12 @@ class Preset:
         return self._by_vocab_size[vocab_size]
 
     def apply(self, body: Fields) -> Fields:
-        values = {}
+        values: dict[str, Any] = {}
         for name, rule in self.overrides.items():
-            if rule.force or name not in body.model_fields_set:
+            if name in CONSTRAINTS:  # they are one setting, in three forms
+                if rule.force or body.model_fields_set.isdisjoint(CONSTRAINTS):
+                    values |= dict.fromkeys(CONSTRAINTS) | {name: rule.override}
+            elif rule.force or name not in body.model_fields_set:
                 values[name] = rule.override
             elif rule.additive and isinstance(rule.override, list):
                 values[name] = rule.override + getattr(body, name)
@@ -107,10 +110,13 @@ def _read_override(key: str, settings: Iterable[Setting]) -> Override | None:
                 logger.warning("{}: {!r} is ignored in {}.{}", origin, part, key, hint)
             elif value is not None and part == "override":
                 fields = SamplerFields.model_validate({key: value}, context=EVERY_SAMPLER_ON)
+                fields.constraint()
                 rule[part] = getattr(fields, _FIELD_NAMED[key])
             elif value is not None:
                 rule[part] = getattr(Override.model_validate({part: value}), part)
         except ValidationError as error:
             shown, cure = reword(error.errors()[0])
             raise ConfigError(f"{origin}: {key}.{part} cannot be {shown}. {cure}.") from None
+        except RequestError as error:
+            raise ConfigError(f"{origin}: {error}") from None
     return Override.model_validate(rule) if "override" in rule else None

@@ -27,6 +27,7 @@ from endpoints.sampling_values import (
     checked_if,
 )
 
+CONSTRAINTS = ("json_schema", "regex_pattern", "grammar_string")
 _NEUTRAL = SamplerSettings()
 
 _IF_DYNAMIC = checked_if(lambda body: body.get("max_temp", 0) > body.get("min_temp", 0))
@@ -153,9 +154,11 @@ class SamplerFields(Body):
 
     json_schema: JsonSchema | None = None
     """The reply is one JSON value that fits this schema."""
-    regex_pattern: str = ""
+    regex_pattern: str | None = None
     """The whole reply matches this regular expression."""
-    grammar_string: str = Field("", validation_alias=AliasChoices("grammar_string", "grammar"))
+    grammar_string: str | None = Field(
+        None, validation_alias=AliasChoices("grammar_string", "grammar")
+    )
     """The whole reply follows this grammar, in GBNF or Lark."""
 
     @model_validator(mode="after")
@@ -190,8 +193,7 @@ class SamplerFields(Body):
 
     def constraint(self) -> Grammar | None:
         """Raises RequestError for one that cannot be enforced, and for more than one."""
-        names = ("json_schema", "regex_pattern", "grammar_string")
-        if len(given := [name for name in names if getattr(self, name)]) > 1:
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name)]) > 1:
             raise RequestError(f"Only one of {' and '.join(given)} can be enforced.", given[-1])
         if self.json_schema:
             return json_grammar(self.json_schema, "json_schema")

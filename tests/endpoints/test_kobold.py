@@ -193,7 +193,7 @@ def test_tokencount(http):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"grammar": "root ::= a"}, {"banned_tokens": [1000]}, {"dynatemp_range": -1}]
+    "fields", [{"grammar_string": "root ::= a"}, {"banned_tokens": [1000]}, {"dynatemp_range": -1}]
 )
 def test_a_bad_field_is_refused_before_the_stream(http, fields):
     response = http.post(STREAM, json={"prompt": "a"} | fields)

@@ -111,7 +111,7 @@ def test_fields_that_we_lack_are_logged_and_passed_over(load, warnings):
         ("top_p:\n  override: 1\n  force: ja", "line 3: top_p.force .* true or false"),
         ("\ntop_p: 0.9", "line 2: expected an indented `override: <value>` line below `top_p:`"),
         ("dry_base:\n  override: -1", "line 2: dry_base.override"),
-        ("regex_pattern:\n  override: a+", "line 2: .* cannot enforce"),
+        ("regex_pattern:\n  override: a(", "line 2: regex_pattern cannot be enforced: .*unclosed"),
         ("top_p:\n\toverride: 1", "line 2: .* Use spaces"),
         ("- top_p", "line 1: expected fields"),
     ],
@@ -119,6 +119,16 @@ def test_fields_that_we_lack_are_logged_and_passed_over(load, warnings):
 def test_a_bad_preset_gives_file_line_and_cure(load, content, message):
     with pytest.raises(ConfigError, match=f"mine.yml, {message}"):
         load(content)
+
+
+def test_a_constraint_takes_the_place_of_one_in_another_form(load):
+    def enforced(preset, **fields):
+        return load(preset).apply(SamplerFields(**fields)).constraint().field
+
+    preset, schema = "regex_pattern:\n  override: a+", {"type": "object"}
+    assert enforced(preset) == "regex_pattern"
+    assert enforced(preset, json_schema=schema) == "json_schema"
+    assert enforced(preset + "\n  force: true", json_schema=schema) == "regex_pattern"
 
 
 def test_the_users_folder_comes_before_ours(load):

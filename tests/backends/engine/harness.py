@@ -101,12 +101,22 @@ class Bench:
         self._groups = 0
 
     @classmethod
-    def scripted(cls, overlapping=True, poison=None, draft=None, speculation=None, **sizes):
+    def scripted(
+        cls,
+        overlapping=True,
+        poison=None,
+        draft=None,
+        speculation=None,
+        runner=None,
+        tokenizer=None,
+        **sizes,
+    ):
         sizes = {"max_seq_len": 256, "cache_size": 4096, "chunk_size": 256} | sizes
         fixed = {"vocab_size": VOCABULARY, "device": "", "kernel": "", "weight_bytes": 100}
         info = ModelInfo("scripted", **{"max_batch_size": 32} | sizes, **fixed)
         info = replace(info, draft=replace(info, weight_bytes=1))
-        return cls(ScriptedRunner(overlapping, poison), info, draft, speculation)
+        runner = runner or ScriptedRunner(overlapping, poison)
+        return cls(runner, info, draft, speculation, tokenizer)
 
     def submit(self, *requests):
         """Gives the group's number."""
