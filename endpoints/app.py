@@ -18,6 +18,7 @@ from endpoints.admin import (
     templates,
     tokens,
 )
+from endpoints.anthropic import routes as anthropic
 from endpoints.content_type import AlwaysJson
 from endpoints.embeddings import admin as embedding_models
 from endpoints.embeddings import routes as embeddings
@@ -27,10 +28,12 @@ from endpoints.kobold import routes as kobold
 from endpoints.lifetime import RequestLifetime
 from endpoints.lorax import routes as lorax
 from endpoints.openai import routes as openai
+from endpoints.openai.responses import routes as responses
+from endpoints.openai.responses.store import ResponseStore
 from endpoints.presets import Preset
 from endpoints.state import ServerState
 
-_DIALECTS = {"oai": (openai, embeddings, lorax), "kobold": (kobold,)}
+_DIALECTS = {"oai": (openai, responses, embeddings, anthropic, lorax), "kobold": (kobold,)}
 _ADMIN = (
     *(embedding_models, models, loading, loras, downloads),
     *(templates, overrides, service, tokens, health),
@@ -62,6 +65,7 @@ def create_app(state: ServerState) -> FastAPI:
     )
     app.state.server = state
     app.state.embeddings = EmbeddingSlot(state.config.embeddings)
+    app.state.responses = ResponseStore()
     app.add_middleware(AlwaysJson)
     app.add_middleware(RequestLifetime)
     handle_errors(app, state.config.network.send_tracebacks)

@@ -1,0 +1,39 @@
+"""The Messages routes."""
+
+import asyncio
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from endpoints.anthropic.bodies import MessagesBody
+from endpoints.anthropic.errors import AnthropicRoute
+from endpoints.anthropic.reply import MessageReply
+from endpoints.assistant import Turn
+from endpoints.auth import require_key
+from endpoints.blocks.body import admit
+from endpoints.errors import Json
+from endpoints.state import State
+
+router = APIRouter(
+    prefix="/v1/messages",
+    tags=["Anthropic"],
+    dependencies=[Depends(require_key)],
+    route_class=AnthropicRoute,
+)
+
+
+@router.post("")
+async def create_message(request: Request, body: MessagesBody, state: State) -> Response:
+    """Write the assistant's next message. With `stream`, the reply is server-sent events."""
+    served, fields = await admit(request, body, state)
+    reply = await asyncio.to_thread(
+        lambda: MessageReply(served, Turn(served, body.chat(), fields), body.stop)
+    )
+    return await reply.respond(request, body.stream, state.config)
+
+
+@router.post("/count_tokens")
+async def count_tokens(request: Request, body: MessagesBody, state: State) -> Json:
+    """The length of the prompt that this body would make, even if it is too long to run."""
+    served, fields = await admit(request, body, state)
+    turn = await asyncio.to_thread(lambda: Turn(served, body.chat(), fields))
+    return {"input_tokens": len(turn.request.prompt)}

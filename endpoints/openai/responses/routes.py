@@ -1,0 +1,59 @@
+"""The Responses routes."""
+
+import asyncio
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.responses import JSONResponse
+
+from common.errors import RequestError
+from endpoints.auth import require_key
+from endpoints.blocks.body import admit
+from endpoints.errors import Failure
+from endpoints.openai.responses.bodies import ResponsesBody
+from endpoints.openai.responses.history import conversation_of
+from endpoints.openai.responses.reply import ResponseReply
+from endpoints.openai.responses.store import Store, not_stored
+from endpoints.state import State
+
+router = APIRouter(prefix="/v1/responses", tags=["OpenAI"], dependencies=[Depends(require_key)])
+
+# This dialect's names for the fields that a chat's errors blame.
+_FIELDS = {"messages": "input", "response_format": "text.format"}
+
+
+@router.post("")
+async def create_response(
+    request: Request, body: ResponsesBody, state: State, store: Store
+) -> Response:
+    """Write the assistant's next turn. With `stream`, the reply is server-sent events."""
+    served, body = await admit(request, body, state)
+    items = conversation_of(body, store)
+    try:
+        reply = await asyncio.to_thread(ResponseReply, served, body, items, store)
+    except RequestError as error:
+        error.param = error.param and _FIELDS.get(error.param, error.param)
+        raise
+    return await reply.respond(request, body.stream, state.config)
+
+
+@router.get("/{response_id}")
+async def retrieve_response(response_id: str, store: Store, stream: bool = False) -> Response:
+    """A stored response."""
+    if stream:
+        raise RequestError("stream: A stored response cannot be streamed again.", "stream")
+    stored = store.get(response_id)
+    if stored is None:
+        return _not_found(response_id)
+    return Response(stored.response, media_type="application/json")
+
+
+@router.delete("/{response_id}")
+async def delete_response(response_id: str, store: Store) -> Response:
+    """Forget a stored response. Those that went on from it keep their own copy of its text."""
+    if not store.delete(response_id):
+        return _not_found(response_id)
+    return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+
+
+def _not_found(response_id: str) -> Response:
+    return Failure(404, not_stored(response_id), "response_id", "not_found").response()
