@@ -14,7 +14,7 @@ from common.adapters import Stack, find_adapter, has_adapter
 from common.config import Config
 from common.config.setup import ModelSetup, setup_at_start, setup_on_request
 from common.downloads import DownloadError
-from common.errors import ConfigError, LoadError, TortieError
+from common.errors import LoadError, TortieError
 from common.model_folders import has_model, is_tagged_letter, name_parts
 from endpoints.adapter_shelf import AdapterShelf, is_repository
 from endpoints.errors import blaming
@@ -62,15 +62,17 @@ class ServerState:
         It generates with the adapters in force, and stays loaded until the reply has ended."""
         # A second hold could queue behind a load that is waiting for the first.
         if "served" not in request.scope:
-            with blaming("model", LoadError, ConfigError, DownloadError):
+            with blaming("model", LoadError, DownloadError):
                 request.scope["served"] = await self._hold_named(request, name)
         served: ServedModel = request.scope["served"]
         return served
 
     async def hold_bare(self, request: Request, name: str | None = None) -> ServedModel:
         """As `model_for`, but once a request, and with no adapter: not even those in `loras`."""
+        name = None if name and self._means_adapter(name) else name
         hold = self.slot.hold(partial(self._inline_setup, request, name))
-        return await lifetime_of(request).enter_async_context(hold)
+        with blaming("model"):
+            return await lifetime_of(request).enter_async_context(hold)
 
     async def adapt(
         self, request: Request, served: ServedModel, own: Stack, name: str | None = None

@@ -55,21 +55,21 @@ class TokenizeBody(TokenizerBody):
 @router.post("/v1/token/encode")
 async def encode(request: Request, body: EncodeBody, state: State) -> Json:
     """Text or chat messages to token ids."""
-    tokens = await asyncio.to_thread(_encode, await state.model_for(request, body.model), body)
+    tokens = await asyncio.to_thread(_encode, await state.hold_bare(request, body.model), body)
     return {"tokens": tokens, "length": len(tokens)}
 
 
 @router.post("/v1/token/decode")
 async def decode(request: Request, body: DecodeBody, state: State) -> Json:
     """Token ids to text."""
-    served = await state.model_for(request, body.model)
+    served = await state.hold_bare(request, body.model)
     return {"text": await asyncio.to_thread(_decode, served.model.tokenizer, body)}
 
 
 @router.post("/tokenize")
 async def tokenize(request: Request, body: TokenizeBody, state: State) -> Json:
     """Text to token ids, in vLLM's form, which lm-evaluation-harness uses."""
-    model = (await state.model_for(request, body.model)).model
+    model = (await state.hold_bare(request, body.model)).model
     add_bos = None if body.add_special_tokens else False
     tokens = await asyncio.to_thread(model.tokenizer.encode, body.prompt, add_bos)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": model.info.max_seq_len}
@@ -84,7 +84,7 @@ async def detokenize(request: Request, body: DecodeBody, state: State) -> Json:
 @router.get("/tokenizer_info")
 async def tokenizer_info(request: Request, state: State) -> Json:
     """The special tokens and the chat template, in vLLM's form."""
-    served = await state.model_for(request, None)
+    served = await state.hold_bare(request)
     absent = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
     source = served.template.source if served.template else None
     return absent | served.model.tokenizer.special_tokens | {"chat_template": source}

@@ -30,6 +30,13 @@ _FINISH_REASONS = {
 _MESSAGES = TypeAdapter(list[Message])
 
 
+class _UncutJob(Job):
+    async def events(self) -> AsyncGenerator[list[Event], None]:
+        async with aclosing(super().events()) as batches:
+            async for batch in batches:
+                yield [event._replace(tokens=_tokens(event)) for event in batch]
+
+
 class Reply:
     def __init__(
         self, inputs: str, asked: Parameters, stream: bool, served: ServedModel, config: Config
@@ -49,12 +56,12 @@ class Reply:
         samples = [
             replace(request, sampler=replace(request.sampler, seed=s)) for s in asked.seeds()
         ]
-        self.job = Job(f"lorax-{uuid4().hex}", served.model, [samples], "inputs")
+        self.job = _UncutJob(f"lorax-{uuid4().hex}", served.model, [samples], "inputs")
 
     def whole(self, results: list[Event]) -> Json:
         best, *others = sorted(results, key=_mean_logprob, reverse=True)
         if not self._detailed:
-            return {"generated_text": self._text(_tokens(best))}
+            return {"generated_text": self._text(best.tokens)}
         details = self._sequence(best)
         text = details.pop("generated_text")
         if others:
@@ -68,7 +75,7 @@ class Reply:
 
         def encode(event: Event) -> bytes:
             # The last event needs a token, even if a grammar has ended the reply without one.
-            so_far.extend(tokens := _tokens(event) or [certain_end])
+            so_far.extend(tokens := event.tokens or [certain_end])
             blank: Json = {"generated_text": None, "details": None}
             events = [blank | {"token": self._token(token)} for token in tokens]
             if event.finish:
@@ -87,11 +94,10 @@ class Reply:
 
     def _sequence(self, result: Event) -> Json:
         assert result.finish
-        tokens = _tokens(result)
         return self._summary(result.choice, result.finish) | {
-            "generated_text": self._text(tokens),
+            "generated_text": self._text(result.tokens),
             "prefill": self._prefill(result),
-            "tokens": [self._token(token) for token in tokens],
+            "tokens": [self._token(token) for token in result.tokens],
         }
 
     def _summary(self, choice: int, finish: Finish) -> Json:
@@ -165,8 +171,8 @@ def _tokens(event: Event) -> list[Token]:
         return event.tokens
     if finish.stop_token:
         return [*event.tokens, finish.stop_token]
-    return event.tokens
+    return list(finish.uncut_tokens) or event.tokens
 
 
 def _mean_logprob(result: Event) -> float:
-    return fmean([token.score.logprob for token in _tokens(result) if token.score] or [0])
+    return fmean([token.score.logprob for token in result.tokens if token.score] or [0])
