@@ -1,6 +1,7 @@
 """Installs Tortie into .venv, if that is not done yet, and runs it. Standard library only.
 
 python3 start.py [FLAGS]                serve; the flags go to main.py
+python3 start.py COMMAND [ARGUMENTS]    convert, download, bench and so on; see --help
 python3 start.py test [ARGUMENTS]       run the tests; the arguments go to pytest
 python3 start.py setup [--torch BUILD]  only install
 """

@@ -23,7 +23,7 @@ FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
 )
-# A model this small has little to spare: docs/install.md has the loss at each rate.
+# A model this small has little to spare: docs/convert.md has the loss at each rate.
 BITS = 8.0
 HEAD_BITS = 8
 
