@@ -61,7 +61,8 @@ def test_every_route_but_health_and_service_info_needs_a_key(server, headers):
         for method in operations:
             response = call(server, path, headers, method)
             assert response.status_code == (200 if path in keyless else 401)
-            assert path in keyless or response.json()["error"]["code"] == "invalid_api_key"
+            assert path in keyless or "The API key is" in response.text  # in each dialect's shape
+    assert call(server, "/v1/models", headers).json()["error"]["code"] == "invalid_api_key"
 
 
 @pytest.mark.skipif(os.name == "nt" or not shutil.which("curl"), reason="needs sh and curl")

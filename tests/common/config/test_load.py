@@ -152,11 +152,9 @@ def test_a_comma_list_of_free_text_is_pointed_out(load, warnings):
     assert [line.endswith("one item. Write a list as [a, b].") for line in warnings] == [True] * 2
 
 
-def test_a_lora_without_a_name_is_none(load, warnings):
-    warn_of_inactive_keys(load("lora:\n  loras:\n  - name:\n    scaling: 1.0"))
-    assert warnings == []
-    warn_of_inactive_keys(load("lora:\n  loras:\n  - name: pirate"))
-    assert warnings == ["lora.loras has no effect: no adapter is loaded."]
+def test_a_lora_without_a_name_is_none(load):
+    config = load("lora:\n  loras:\n  - name:\n    scaling: 1.0\n  - name: pirate")
+    assert [lora.name for lora in config.lora.loras] == ["pirate"]
 
 
 def test_every_bad_value_is_reported_with_its_origin(load):
