@@ -12,6 +12,7 @@ from sse_starlette import EventSourceResponse
 from common.config.schema import DraftSettings, ModelSettings, chosen
 from common.config.setup import ModelSetup, setup_on_request
 from common.errors import ConfigError, LoadError, RequestError
+from common.model_files import why_no_config
 from common.model_folders import find_model, has_model, name_parts
 from endpoints.auth import require_admin
 from endpoints.bodies import Body
@@ -134,7 +135,7 @@ def _setup(body: LoadBody, state: ServerState) -> ModelSetup:
 
 def _require_model(folder: Path, field: str) -> None:
     if not has_model(folder):
-        raise RequestError(f"{folder.absolute()} has no config.json, so it is no model.", field)
+        raise RequestError(why_no_config(folder.absolute()), field)
 
 
 def _event(model_type: str, module: int, modules: int, status: str) -> Json:

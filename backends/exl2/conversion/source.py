@@ -11,7 +11,7 @@ from backends.exl2.formats import DenseMatrix
 from backends.exl2.formats.exl2 import UNIT_ROWS, WIDTHS
 from backends.exl2.weights import Weights, find_weights
 from common.errors import LoadError, TortieError
-from common.model_files import read_json
+from common.model_files import read_json, why_no_config
 from common.model_folders import has_model
 
 
@@ -72,4 +72,4 @@ def _why_no_model(folder: Path) -> str:
         )
     if not folder.is_dir():
         return f"{folder} is a file. Give the folder that has config.json and the safetensors."
-    return f"{folder} has no config.json, so it is not a model folder."
+    return why_no_config(folder)
