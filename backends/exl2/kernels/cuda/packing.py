@@ -9,13 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from backends.exl2.formats.exl2 import UNIT_ROWS, WIDTHS, Exl2Matrix
-from backends.exl2.formats.grouped import GroupedMatrix, Levels
+from backends.exl2.formats.grouped import GroupedMatrix, Levels, slices
 from backends.exl2.kernels.cuda.launcher import Launcher
 
 SLAB_ROWS = 128
 STRIP_COLUMNS = 32
 _SLAB_UNITS = SLAB_ROWS // UNIT_ROWS
-_UNPACKED_AT_ONCE = 1 << 23  # weights; bounds the temporaries of a format's `unpack`
 
 Packable = Exl2Matrix | GroupedMatrix
 
@@ -126,10 +125,8 @@ def _grouped_sources(matrix: GroupedMatrix, device: torch.device) -> list[Tensor
     codes = torch.empty(matrix.rows, matrix.columns, dtype=torch.uint8, device=device)
     scales = codes.new_empty(groups, matrix.columns, dtype=torch.half)
     zeros = codes.new_zeros(groups, matrix.columns)
-    step = max(_UNPACKED_AT_ONCE // matrix.rows // STRIP_COLUMNS, 1) * STRIP_COLUMNS
-    for start in range(0, matrix.columns, step):
-        some = slice(start, min(start + step, matrix.columns))
-        part = source.unpack(some.start, some.stop)
+    for start, end in slices(matrix.rows, matrix.columns):
+        some, part = slice(start, end), source.unpack(start, end)
         codes[:, some] = part.codes
         scales[:, some] = part.scales[:groups] * (256 if matrix.levels == Levels.FP8 else 1)
         if part.zeros is not None:
