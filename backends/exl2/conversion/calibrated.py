@@ -22,7 +22,7 @@ from backends.exl2.conversion.layout import with_older_keys
 from backends.exl2.conversion.output import SHARD_BYTES, add_other_files
 from backends.exl2.conversion.progress import stage
 from backends.exl2.conversion.source import ConversionError, Source
-from backends.exl2.kernels.exllamav2 import _import_extension, check_version
+from backends.exl2.kernels.exllamav2 import check_version, import_extension
 from backends.exl2.kernels.matrices import KernelUnavailable
 from common.errors import LoadError
 from common.model_files import read_json
@@ -43,7 +43,7 @@ def obstacle(source: Source) -> str | None:
         return "it needs a GPU, and torch finds none"
     try:
         check_version(unsafe_launch=False)
-        _import_extension()
+        import_extension()
     except KernelUnavailable as error:
         return str(error)
     return why_unreadable(source)

@@ -1,4 +1,4 @@
-"""The `exllamav2` matrix kernel. Nothing else in Tortie touches that library's internals."""
+"""The `exllamav2` matrix kernel. Only it and conversion/ touch that library's internals."""
 
 import importlib.metadata
 import importlib.util
@@ -40,7 +40,7 @@ def check_version(unsafe_launch: bool) -> None:
         )
 
 
-def _import_extension() -> ModuleType:
+def import_extension() -> ModuleType:
     if importlib.util.find_spec("exllamav2_ext") is None:
         from torch.utils.cpp_extension import CUDA_HOME, ROCM_HOME
 
@@ -112,7 +112,7 @@ class Exllamav2Kernel(MatrixKernel):
         check_version(unsafe_launch)
         if device.type != "cuda":
             raise KernelUnavailable("it needs a GPU")
-        self._library = _import_extension()
+        self._library = import_extension()
         self._device = device
         self._largest_matrix = largest_matrix
         self._scratch: Tensor | None = None
