@@ -6,7 +6,9 @@ raises RequestError, naming `field` and the cause, for what cannot be enforced.
 
 import json
 import re
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +24,10 @@ Schema = Mapping[str, Any] | bool
 REASONING_GAP = "\n\n"
 # Between two parts of a JSON value. If it were unbounded, a small model might never leave it.
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
+# The compiler follows a chain of rules by recursion, with up to 5 kB of stack for each link, and an
+# overflow would end the process. No chain has more links than the Lark has colons and brackets.
+_MOST_LINKS, _STACK_BYTES = 20_000, 200 << 20
+_STACK_SIZE_LOCK = threading.Lock()
 _IS_LARK = re.compile(r"(?m)^[ \t]*(%llguidance\b|\??start[ \t]*:(?!:))")
 _LIMITS = LLParserLimits(verbose_errors=False)
 # Forcing would have one spelling of each literal, and call the tokenizer at every step.
@@ -68,8 +74,9 @@ class Grammar:
 
     def matcher(self, alphabet: Alphabet, prefix: bytes = b"") -> LLMatcher:
         """Compiled, and past `prefix`. Raises RequestError."""
-        source = self._source(alphabet.control_ids)
-        matcher = LLMatcher(alphabet.tokenizer, source, log_level=0, limits=_LIMITS)
+        if sum(map(self.lark.count, ":([")) > _MOST_LINKS:
+            raise _refusal(self.field, f"it has more than {_MOST_LINKS} rules, keys and groups.")
+        matcher = _compile(self._source(alphabet.control_ids), alphabet)
         taken = matcher.try_consume_tokens(alphabet.spell(prefix))
         if matcher.is_error():
             raise _refusal(self.field, matcher.get_error())
@@ -149,6 +156,8 @@ def json_grammar(schema: Schema | None, field: str) -> Grammar:
 
 def regex_grammar(pattern: str, field: str) -> Grammar:
     """The whole reply matches the pattern."""
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # the library would drop it
+        raise _refusal(field, "it ends in a lone backslash.")
     return lark_grammar(f"start: /{regex_to_lark(pattern, use_ascii='d')}/", field)
 
 
@@ -166,22 +175,36 @@ def cause_of(error: str) -> str:
     """llguidance's message in one line, without its view of the Lark, which may be our own."""
     if "unknown special token" in error or "Token range" in error:
         return "tokens cannot be named in a grammar. Write their text as a string."
-    cause, *_ = re.split(r"(?m)^ *\d+ \| |<non-verbose/>", error)
+    cause, *_ = re.split(r"(?m)^ *\d+ \| |<non-verbose/>|<backtrace>", error)
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
-    return " ".join(re.sub(r"(?m)^ *\^+$", "", cause).split())
+    cause = " ".join(re.sub(r"(?m)^ *\^+$", "", cause).split())
+    return cause if len(cause) < 400 else f"{cause[:200]} ... {cause[-200:]}"
+
+
+def _compile(source: str, alphabet: Alphabet) -> LLMatcher:
+    with ThreadPoolExecutor(1) as thread:
+        with _STACK_SIZE_LOCK:  # the setting is the process's, and is read as a thread starts
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                job = thread.submit(
+                    LLMatcher, alphabet.tokenizer, source, log_level=0, limits=_LIMITS
+                )
+            finally:
+                threading.stack_size(usual)
+        return job.result()
 
 
 def _try_out(grammar: Grammar) -> None:
     """Some grammars compile, but match nothing or cannot be rolled back."""
     alphabet = bytes_alphabet()
     matcher = grammar.matcher(alphabet)
+    matcher.compute_bitmask()  # meets a grammar that is too complex, without holding the GIL
     every_byte = alphabet.spell(bytes(range(256)))
     if any(matcher.try_consume_tokens([token]) for token in every_byte):
         matcher.rollback(1)
-    elif not matcher.is_error() and not matcher.is_accepting():
-        raise _refusal(grammar.field, "no text matches it.")
     if matcher.is_error():
-        raise _refusal(grammar.field, matcher.get_error())
+        error = matcher.get_error()
+        raise _refusal(grammar.field, "no text matches it." if "NoExtension" in error else error)
 
 
 def _refusal(field: str, error: str) -> RequestError:

@@ -8,9 +8,12 @@ import re
 
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-_PART = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|#[^\r\n]*|[\w-]+|\.', re.DOTALL)
+_PART = re.compile(
+    r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*]|(?P<unclosed>["\[].*)|#[^\r\n]*|[\w-]+|\.', re.DOTALL
+)
 _CHARACTER = re.compile(r"\\x\w{2}|\\u\w{4}|\\U\w{8}|\\.|.", re.DOTALL)
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+_MOST_RULES = 1000  # the conversion's time grows with their square
 _ANY = "[\\x00-\U0010ffff]"
 
 
@@ -21,6 +24,8 @@ def lark_from_gbnf(text: str) -> str:
             "it is neither GBNF, with a rule `root ::=`, nor Lark, with a rule `start:`. KBNF is "
             "not supported."
         )
+    if text.count("::=") > _MOST_RULES:
+        raise ValueError(f"it has more than {_MOST_RULES} rules.")
     try:
         # The root is never made one regex, and other rules are if they can be. That is faster,
         # and a regex need not guess where one of its parts ends and the next begins.
@@ -31,13 +36,16 @@ def lark_from_gbnf(text: str) -> str:
 
 def _respelt(match: re.Match[str]) -> str:
     part = match[0]
+    if match["unclosed"]:
+        raise ValueError(f"{part[:20]!r} is never closed.")
     if part in (".", "[^]"):
         return _ANY
     if part in ("root", "start"):  # the second is Lark's root
         return f"{part}-rule"
     if part[0] == '"':
         text = "".join(map(_unescaped, _CHARACTER.findall(part[1:-1])))
-        return '("' + re.sub(r'["\\\x00-\x1f\x7f]', lambda m: f'" [{_hex(m[0])}] "', text) + '")'
+        text, splits = re.subn(r'["\\\x00-\x1f\x7f]', lambda m: f'" [{_hex(m[0])}] "', text)
+        return f'("{text}")' if splits else f'"{text}"'
     if part[0] == "[":
         items = _CHARACTER.findall(part[1:-1])
         return f"[{''.join(item if item in '^-' else _hex(_unescaped(item)) for item in items)}]"

@@ -55,6 +55,19 @@ def test_white_space_in_json_is_bounded():
     assert not any(matches(grammar, text) for text in ("[]", " {}", "{  }", "{\n\n}", "{} "))
 
 
+def test_a_long_chain_of_rules_compiles_or_is_refused():
+    def chain(links):
+        return (
+            "start: r0\n"
+            + "".join(f'r{i}: "a" r{i + 1}?\n' for i in range(links))
+            + f'r{links}: "b"'
+        )
+
+    assert matches(text_grammar(chain(19_990), "grammar"), "aaa")
+    with pytest.raises(RequestError, match="more than 20000 rules"):
+        text_grammar(chain(20_000), "grammar")
+
+
 def test_only_we_can_ask_for_lenience():
     schema = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
     assert matches(lark_grammar("start: a", "tools", schemas={"a": schema}, lenient=True), "[1,1]")
@@ -72,8 +85,10 @@ def test_only_we_can_ask_for_lenience():
         (json_grammar, {"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         (json_grammar, {"const": float("nan")}, "Out of range"),
         (regex_grammar, "(?=a)b", "look-around"),
+        (regex_grammar, "a\\", "lone backslash"),
         (regex_grammar, "a(", "unclosed group"),
         (text_grammar, "start ::= 'a';", "KBNF"),
+        (text_grammar, "root ::= [a-z", "never closed"),
         (text_grammar, "root ::= missing", "missing"),
         (text_grammar, 'root ::= "a" (', "Expected .* at line"),
         (text_grammar, r'root ::= "\xZZ"', "ZZ"),
