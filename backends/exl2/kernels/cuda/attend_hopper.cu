@@ -1,7 +1,8 @@
 // attend_chunk.cu on Hopper's asynchronous tensor cores, for FP16 heads of 128 dimensions.
 //
-// Each of two warpgroups has 64 rows, with their queries in registers. As in FlashAttention 3, the
-// softmax of one run of keys is computed while the run before is multiplied by its values.
+// Each of two warpgroups has 64 rows, with their queries in registers. As in FlashAttention 3 they
+// take turns: one multiplies while the other computes its softmax. Both run the same loop, and the
+// second only meets the barrier half a turn later in it.
 #include <softmax.cuh>
 
 constexpr int THREADS = 256, ROWS = 128, KEYS = 128;
@@ -32,14 +33,17 @@ attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys,
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++) copy_async(run + i * 16 * 64, cache + (size_t)slots[i] * (KV_HEADS * HEAD_DIM));
   };
-  const auto await_runs = [&] {
-    wait_for_copies();
-    publish_shared();
-    __syncthreads();
+  // After a barrier: the values of the run that starts at `first`, and the keys of the next.
+  const auto fetch_for = [&](int first) {
+    const int buffer = first / KEYS % 2;
+    if (first <= latest) fetch(shared_values + buffer * RUN, values);
+    find_slots(first + KEYS);
+    if (first + KEYS <= latest) fetch(shared_keys + (buffer ^ 1) * RUN, keys);
   };
+  const bool late = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
   find_slots(first_key);
   wait_for_input();
-  fetch(shared_keys, keys);
+  fetch(shared_keys + first_key / KEYS % 2 * RUN, keys);
 
   const int own_row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;  // and the eighth after it
   u32 own_queries[HEAD_DIM / 16][4], weights[KEYS / 16][4];
@@ -49,40 +53,37 @@ attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys,
   float sums[HEAD_DIM / 8][4] = {}, scores[KEYS / 8][4];
   Softmax softmax;
 
-  const auto add_values = [&](int buffer) {
+  const auto add_values = [&](int first) {
+    const u16* run = shared_values + first / KEYS % 2 * RUN;
 #pragma unroll
-    for (int k = 0; k < KEYS / 16; k++) group_mma<true>(sums, weights[k], shared_values + buffer * RUN + k * 16 * 64, true);
-    end_group();
+    for (int k = 0; k < KEYS / 16; k++) group_mma<true>(sums, weights[k], run + k * 16 * 64, true);
   };
-  const auto take_run = [&](int first, int buffer, bool follows) {
-    await_runs();
-    begin_groups();
+  const auto take_run = [&](int first, bool follows) {
+    if (!late) share_copies(THREADS);
+    const u16* run = shared_keys + first / KEYS % 2 * RUN;
+    begin_products();
 #pragma unroll
-    for (int k = 0; k < HEAD_DIM / 16; k++)
-      group_mma<false>(scores, own_queries[k], shared_keys + buffer * RUN + k / 4 * PANEL + k % 4 * 16, k);
-    end_group();
-    if (follows) add_values(buffer ^ 1);
-    fetch(shared_values + buffer * RUN, values);
-    find_slots(first + KEYS);
-    if (follows) wait_for_groups<1>(scores);
-    else wait_for_groups<0>(scores);
-    if (first + KEYS <= latest) fetch(shared_keys + (buffer ^ 1) * RUN, keys);
+    for (int k = 0; k < HEAD_DIM / 16; k++) group_mma<false>(scores, own_queries[k], run + k / 4 * PANEL + k % 4 * 16, k);
+    if (follows) add_values(first - KEYS);
+    finish_products(scores, sums);
+    if (late) share_copies(THREADS);
+    fetch_for(first + late * KEYS);
 
     const bool masked = first + KEYS - 1 > earliest || latest - first >= window;
     softmax.weigh(scores, scale, cap, masked, window, [&](int r) { return rows.position(own_row + r * 8) - first; });
-    if (follows) wait_for_groups<0>(sums), softmax.rescale(sums);
+    softmax.rescale(sums);
 #pragma unroll
     for (int k = 0; k < KEYS / 16; k++) to_operand(weights[k], scores, 2 * k);
   };
 
-  int buffer = 0;
-  take_run(first_key, buffer, false);
+  if (late) share_copies(THREADS), fetch_for(first_key);
+  take_run(first_key, false);
 #pragma unroll 1
-  for (int first = first_key + KEYS; first <= latest; first += KEYS) take_run(first, buffer ^= 1, true);
-  await_runs();
-  begin_groups();
-  add_values(buffer);
-  wait_for_groups<0>(sums);
+  for (int first = first_key + KEYS; first <= latest; first += KEYS) take_run(first, true);
+  if (!late) share_copies(THREADS);
+  begin_products();
+  add_values(latest);
+  finish_products(scores, sums);
 #pragma unroll
   for (int r = 0; r < 2; r++) softmax.write(sums, r, rows.result(out, own_row + r * 8));
 }

@@ -3,7 +3,7 @@
 #include <slab.cuh>
 
 template <int BITS>
-INLINE void decode_slab(const char* strip, int offset, int slab, int rows, u16* out) {
+INLINE void decode_slab(const char* strip, int offset, int slab, int rows, u16 gain, u16* out) {
   const int lane = threadIdx.x % 32;
   const Slab<BITS> weights(strip, offset, slab, lane);
   wait_for_input();  // the kernel before may still be reading the memory that `out` reuses
@@ -18,6 +18,8 @@ INLINE void decode_slab(const char* strip, int offset, int slab, int rows, u16* 
       weights.decode(a[0], unit, tile, 0, scales);
       weights.decode(a[1], unit, tile, 1, scales);
 #pragma unroll
+      for (int i = 0; i < 8; i++) a[i / 4][i % 4] = scale_pair(a[i / 4][i % 4], gain, false);
+#pragma unroll
       for (int r = 0; r < 2; r++)
         *(uint4*)(out + (size_t)(tile * 16 + r * 8 + lane / 4) * rows + row) =
             uint4{a[0][r], a[0][r + 2], a[1][r], a[1][r + 2]};
@@ -31,14 +33,15 @@ KERNEL(128) dequantise(const __grid_constant__ Packed matrix, u16* out) {
   if (slab >= matrix.ends[5]) return;
   const char* strip = matrix.data + (size_t)blockIdx.y * matrix.strip_bytes;
   out += (size_t)blockIdx.y * 32 * rows;
+  const u16 gain = to_half(matrix.gain);
   int offset;
   const int bits = find_slab(matrix, slab, offset);
   switch (CODE_BITS ? CODE_BITS : bits) {
-    case 8: return decode_slab<8>(strip, offset, slab, rows, out);
-    case 6: return decode_slab<6>(strip, offset, slab, rows, out);
-    case 5: return decode_slab<5>(strip, offset, slab, rows, out);
-    case 4: return decode_slab<4>(strip, offset, slab, rows, out);
-    case 3: return decode_slab<3>(strip, offset, slab, rows, out);
-    case 2: return decode_slab<2>(strip, offset, slab, rows, out);
+    case 8: return decode_slab<8>(strip, offset, slab, rows, gain, out);
+    case 6: return decode_slab<6>(strip, offset, slab, rows, gain, out);
+    case 5: return decode_slab<5>(strip, offset, slab, rows, gain, out);
+    case 4: return decode_slab<4>(strip, offset, slab, rows, gain, out);
+    case 3: return decode_slab<3>(strip, offset, slab, rows, gain, out);
+    case 2: return decode_slab<2>(strip, offset, slab, rows, gain, out);
   }
 }

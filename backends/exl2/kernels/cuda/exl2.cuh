@@ -2,6 +2,10 @@
 // A slab ends in 8 uint2: for lane / 4, the 4-bit scale codes of its four columns in each unit.
 //
 // Where the width falls inside a slab, the narrower units are widened, which loses nothing.
+//
+// A code is read as the subnormal code * 2 ^ -24, so that one fma both centres and scales it. To
+// make up for that, the header's scales are 2 ^ 24 / gain times too large, with the matrix's largest
+// just below 2 ^ 15. A weight is then rounded as in FP16, but never finer than 2 ^ -15 of that scale.
 #pragma once
 #include <packed.cuh>
 
@@ -31,9 +35,11 @@ struct Slab {
 #pragma unroll
     for (int r = 0; r < 4; r++) {
       int left;
-      const u32 placed = weights.placed(16 * unit + 8 * tile + 4 * step + r, left);
-      const u32 offset = 0x8000 | (25 - left) << 10 | 1 << (left + BITS - 1);  // and 2 ^ (BITS - 1)
-      a[r] = scale_pair(fma_pair(placed, power_of_two(-left), offset * BOTH), column_scales, r % 2);
+      const u32 placed = weights.placed(16 * unit + 8 * tile + 4 * step + r, 0, left);
+      // The compiler keeps these two for the whole tile.
+      const u32 factors = left ? fma_pair(column_scales, power_of_two(-left), 0) : column_scales;
+      const u32 offsets = fma_pair(column_scales, (0x8000 | 1 << (BITS - 1)) * BOTH, 0);
+      a[r] = fma_pair(placed, twice(factors, r % 2), twice(offsets, r % 2));
     }
   }
 };

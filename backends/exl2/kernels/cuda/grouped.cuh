@@ -38,7 +38,7 @@ struct Slab {
       return __byte_perm(__shfl_sync(WHOLE_WARP, entry, word >> at),
                          __shfl_sync(WHOLE_WARP, entry, word >> (at + 16)), 0x5410);
     int left;
-    const u32 placed = weights.placed(j, left);
+    const u32 placed = weights.placed(j, HALF_1024, left);
     // From 1024 + zero to -(1024 / 2 ^ left + zero). The compiler keeps these for the whole set.
     const u32 zero = __byte_perm(zeros[unit * SETS / 4], 0x64, 0x4040 + quarter * 0x101);
     const u32 rest = left ? (0x6400 - (2048 >> left)) * BOTH : 0;

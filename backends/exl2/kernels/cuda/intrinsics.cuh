@@ -36,15 +36,18 @@ INLINE u32 fma_pair(u32 a, u32 b, u32 c) {
   return d;
 }
 
-// Multiplies both halves of `a` by one half of `b`. The selection is free in machine code.
+// One half of a pair, twice. As an operand of `fma_pair` or a product, it costs no instruction.
+INLINE u32 twice(u32 pair, bool second) {
+  u32 d;
+  if (second) asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(d) : "r"(pair));
+  else asm("{.reg .f16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(d) : "r"(pair));
+  return d;
+}
+
+// Multiplies both halves of `a` by one half of `b`.
 INLINE u32 scale_pair(u32 a, u32 b, bool second) {
   u32 d;
-  if (second)
-    asm("{.reg .f16 l, h; .reg .b32 s; mov.b32 {l, h}, %2; mov.b32 s, {h, h}; mul.rn.f16x2 %0, %1, s;}"
-        : "=r"(d) : "r"(a), "r"(b));
-  else
-    asm("{.reg .f16 l, h; .reg .b32 s; mov.b32 {l, h}, %2; mov.b32 s, {l, l}; mul.rn.f16x2 %0, %1, s;}"
-        : "=r"(d) : "r"(a), "r"(b));
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(d) : "r"(a), "r"(twice(b, second)));
   return d;
 }
 
@@ -149,26 +152,27 @@ INLINE void wait_for_input() {
 #endif
 }
 
-// The rest is Hopper's alone: products that four neighbouring warps start together, and that run
-// while they go on. Their B operand lies in shared memory, in two panels aligned to 1024 bytes. A
-// panel has 128 rows of 64 halves, and piece p (16 bytes) of row r is in place p ^ r % 8.
+// The rest is Hopper's alone: products that four neighbouring warps make together. Their B operand
+// lies in shared memory, in two panels aligned to 1024 bytes. A panel
+// has 128 rows of 64 halves, and piece p (16 bytes) of row r is in place p ^ r % 8.
 constexpr int PANEL = 128 * 64;
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Between writing shared memory and the barrier after which such a product reads it.
-INLINE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Waits until the copies of all `threads` can be read by such products. Warps may call it from
+// different places.
+INLINE void share_copies(int threads) {
+  wait_for_copies();
+  asm volatile("fence.proxy.async.shared::cta; barrier.sync 1, %0;" :: "r"(threads) : "memory");
+}
 
-// Between touching a product's registers and starting it.
-INLINE void begin_groups() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void end_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+// Products go between these two. The second names the results, so that none is read earlier.
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Waits until only the newest RUNNING groups are under way. `c` must be among the finished.
-template <int RUNNING>
-INLINE void wait_for_groups(float (&c)[16][4]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(RUNNING) : "memory");
+INLINE void finish_products(float (&c)[16][4], float (&d)[16][4]) {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
 #pragma unroll
-  for (int i = 0; i < 64; i++) asm volatile("" : "+f"(c[i / 4][i % 4]) :: "memory");
+  for (int i = 0; i < 64; i++) asm volatile("" : "+f"(c[i / 4][i % 4]), "+f"(d[i / 4][i % 4]) :: "memory");
 }
 
 // Each warp's c[16 x 128] = a[16 x 16] @ b[16 x 128], plus c if `adds`; `a` and the tiles of `c` are

@@ -132,7 +132,7 @@ multiply(const __grid_constant__ Product given, const uint4* x, void* y, int tok
 #pragma unroll
     for (int i = 0; i < 8; i++)
       partial[(warp * 8 + lane % 4 * 2 + i % 2) * PADDED_STRIP + i / 2 * 8 + lane / 4] =
-          sums[i / 4][t][i % 4];
+          sums[i / 4][t][i % 4] * matrix.gain;
     __syncthreads();
     const int tile_start = first_token + t * 8;
     for (int item = warp; item >> wide < min(8, tokens - tile_start); item += warps) {

@@ -9,6 +9,9 @@
 // With g = lane / 4 and t = lane % 4, pair 16 * unit + 8 * tile + 4 * step + r is register r of an
 // mma's A operand: column 16 * tile + 8 * (r % 2) + g, rows 8 * t + 4 * step + 2 * (r / 2) + {0, 1}.
 //
+// A unit's 16 pairs fill `bits` words. Each half holds as many whole codes as fit, and the bits left
+// over, word after word, make the last pairs.
+//
 // If the rows are no multiple of 128, the last slab reaches back, and scales the repeated units by
 // zero.
 //
@@ -30,6 +33,7 @@ struct Packed {
   int strips;
   int rows;
   int ends[6];  // the slabs at which widths 8, 6, 5, 4, 3 and 2 end
+  float gain;   // a power of two: the weights are this times what `Slab::decode` gives
 };
 
 __device__ constexpr int width_of(int segment) { return segment ? 7 - segment : 8; }
@@ -55,12 +59,16 @@ INLINE int find_slab(const Packed& matrix, int slab, int& offset) {
 // Writes a lane's share of a unit. `code` takes a row of the unit and a quarter of the strip.
 template <typename Code>
 INLINE void write_unit(char* slab, int bits, int unit, int lane, Code code) {
-  u32 packed[9] = {};
+  const int per_word = 16 / bits, whole = per_word * bits, spare = 16 - whole;
+  u32 packed[8] = {};
   for (int i = 0; i < 32; i++) {
     const int pair = i / 2, tile = pair / 8, step = pair / 4 % 2, r = pair % 4;
-    const u32 value = code(lane % 4 * 8 + step * 4 + r / 2 * 2 + i % 2, tile * 2 + r % 2) << pair * bits % 16;
-    packed[pair * bits / 16] |= (value & 0xFFFF) << i % 2 * 16;
-    packed[pair * bits / 16 + 1] |= value >> 16 << i % 2 * 16;
+    const u32 value = code(lane % 4 * 8 + step * 4 + r / 2 * 2 + i % 2, tile * 2 + r % 2);
+    if (pair < whole) packed[pair / per_word] |= value << (pair % per_word * bits + i % 2 * 16);
+    for (int bit = 0; pair >= whole && bit < bits; bit++) {
+      const int at = (pair - whole) * bits + bit;
+      packed[at / spare] |= (value >> bit & 1) << (whole + at % spare + i % 2 * 16);
+    }
   }
   for (int i = 0; i < bits; i++) {
     const int word = unit * bits + i;
@@ -81,20 +89,25 @@ struct Codes {
     }
   }
 
-  // Pair j as 1024 + code * 2 ^ left: bits placed in the mantissa of 1024.0 need no conversion,
-  // and one exact fma undoes the placing.
-  INLINE u32 placed(int j, int& left) const {
-    constexpr u32 MASK = ((1u << BITS) - 1) * BOTH;
-    const int word = j * BITS / 16, at = j * BITS % 16;
-    left = 0;
-    if (at + BITS > 16) {
-      const u32 low = ((1u << (16 - at)) - 1) * BOTH;
-      const u32 high = and_or(words[word + 1] << (16 - at), MASK ^ low, HALF_1024);
-      return and_or(words[word] >> at, low, high);
+  // Pair j, times 2 ^ left, in the mantissas of `base`. There its bits need no conversion.
+  INLINE u32 placed(int j, u32 base, int& left) const {
+    constexpr int PER_WORD = 16 / BITS, WHOLE = PER_WORD * BITS, SPARE = 16 - WHOLE;
+    constexpr int SPAN = BITS == 2 ? 8 : 10 / BITS * BITS;  // the bits that share a shift
+    const u32* unit = words + j / 16 * BITS;
+    j %= 16;
+    if (j < WHOLE) {
+      const int at = j % PER_WORD * BITS;
+      left = at % SPAN;
+      return and_or(unit[j / PER_WORD] >> (at - left), ((1u << BITS) - 1 << left) * BOTH, base);
     }
-    const int shift = at + BITS <= 10 ? 0 : at >= 6 ? 6 : at;  // shared by a word's upper pairs
-    left = at - shift;
-    return and_or(words[word] >> shift, MASK << left, HALF_1024);
+    left = 0;
+#pragma unroll
+    for (int word = 0; word < BITS; word++) {
+      const int start = word * SPARE - (j - WHOLE) * BITS;  // where in the code its spare bits land
+      const int low = max(start, 0), high = min(start + SPARE, BITS);
+      if (low < high) base = and_or(unit[word] >> (WHOLE - start), ((1u << high) - (1u << low)) * BOTH, base);
+    }
+    return base;
   }
 };
 

@@ -1,6 +1,7 @@
 """Moves a quantised matrix onto the card, in the layout that packed.cuh describes."""
 
 import ctypes
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class Packed(ctypes.Structure):
         ("strips", ctypes.c_int),
         ("rows", ctypes.c_int),
         ("ends", ctypes.c_int * len(WIDTHS)),
+        ("gain", ctypes.c_float),
     )
 
     @property
@@ -99,8 +101,11 @@ def pack(launcher: Launcher, matrix: Packable, column_sources: Tensor | None) ->
     """Column j of the result is column `column_sources[j]` of the matrix."""
     device, layout = launcher.device, lay_out(matrix)
     memory = torch.empty(layout.strips * layout.strip_bytes, dtype=torch.uint8, device=device)
-    layout.data = memory.data_ptr()
+    layout.data, layout.gain = memory.data_ptr(), 1
     if isinstance(matrix, Exl2Matrix):
+        # As exl2.cuh explains. The gain must itself be a half, which holds for scales up to 64.
+        _, exponent = math.frexp(matrix.scale_max.abs().max())
+        layout.gain = 2.0 ** min(exponent + 24 - 15, 15)
         name, sources = "repack", _exl2_sources(matrix, device)
     else:
         name, sources = "regroup", _grouped_sources(matrix, device)

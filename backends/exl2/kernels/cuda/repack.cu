@@ -31,7 +31,8 @@ KERNEL(128) repack(const __grid_constant__ Packed matrix, const u32* words, cons
     return (value & ((1 << source.bits) - 1)) + (1 << (bits - 1)) - (1 << (source.bits - 1));
   });
 
-  if (lane == 0) ((u16*)strip)[slab * 4 + unit] = repeated ? 0 : largest_scales[source.group];
+  if (lane == 0) ((u16*)strip)[slab * 4 + unit] =
+      repeated ? 0 : to_half(to_float(largest_scales[source.group]) * (1 << 24) / matrix.gain);
   if (lane % 4 < 2) {  // a byte: this unit's codes in both tiles, for one half of a pair
     const int half = lane % 4;
     u32 byte = 0;

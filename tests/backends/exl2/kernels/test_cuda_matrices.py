@@ -46,6 +46,16 @@ def test_any_mix_of_widths_and_group_sizes_matches(launcher, seed):
         compare(launcher, lambda kernel: kernel.linear(matrix), matrix.rows, tokens)
 
 
+@pytest.mark.parametrize("size", [0.01, 300])
+def test_small_scales_keep_their_precision_beside_large_ones(launcher, size):
+    matrix = exl2_matrix([(4, 128), (4, 128)], 64)
+    matrix.scale_max.mul_(torch.tensor([size, size / 100]))
+    x = torch.randn(LONG, 256).half() * (matrix.places >= 128) / size**0.5
+    project = CudaKernel(launcher).linear(matrix).in_plain_order()
+    expected = x.float() @ matrix.dequantise()
+    assert error(project(x[:2].to(launcher.device)), expected[:2]) < 2e-3
+
+
 @pytest.mark.parametrize("tokens", [3, LONG])
 @pytest.mark.parametrize("shared", [True, False], ids=["one row order", "three row orders"])
 def test_joined_matrices_of_different_widths_match(launcher, shared, tokens):

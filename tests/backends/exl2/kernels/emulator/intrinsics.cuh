@@ -162,6 +162,7 @@ inline u32 fma_pair(u32 a, u32 b, u32 c) {
 inline u32 scale_pair(u32 a, u32 b, bool second) {
   return to_pair(half_of(a, 0) * half_of(b, second), half_of(a, 1) * half_of(b, second));
 }
+inline u32 twice(u32 pair, bool second) { return (u16)(pair >> 16 * second) * 0x10001u; }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 inline float fast_exp2(float x) { return exp2f(x); }
 
@@ -200,10 +201,9 @@ inline void wait_for_input() {}
 
 constexpr int PANEL = 128 * 64;
 inline u32 shared_address(const void* pointer) { return (size_t)pointer; }
-inline void publish_shared() {}
-inline void begin_groups() {}
-inline void end_group() {}
-template <int RUNNING> void wait_for_groups(float (&)[16][4]) {}
+inline void share_copies(int) { __syncthreads(); }
+inline void begin_products() {}
+inline void finish_products(float (&)[16][4], float (&)[16][4]) {}
 
 template <bool TRANSPOSED>
 inline void group_mma(float (&c)[16][4], const u32 (&a)[4], const u16* b, bool adds) {
