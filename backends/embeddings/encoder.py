@@ -1,6 +1,7 @@
 """All that touches sentence-transformers. Only the embedding process imports it."""
 
 import math
+import threading
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
@@ -10,9 +11,13 @@ import numpy as np
 import torch
 from sentence_transformers import SentenceTransformer
 from tokenizers import Tokenizer
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from backends.embeddings.messages import Batch, Embedded, EmbedderInfo, Input
 from common.errors import GenerationError, LoadError, RequestError
+
+# Even a hidden progress bar makes a semaphore, which a killed process is then said to have leaked.
+tqdm.set_lock(threading.RLock())
 
 
 class Encoder:

@@ -18,8 +18,6 @@ from common.logs import setup_logging
 if TYPE_CHECKING:
     Pipe = Connection[EmbedderInfo | Embedded | TortieError, Batch]
 
-_LOW_PRIORITY = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", 10)  # Windows's, or a niceness
-
 
 def run(pipe: "Pipe", folder: Path, device: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server decides when this process ends
@@ -56,10 +54,12 @@ def _explained(error: Exception, kind: type[TortieError], summary: str) -> Torti
 def _give_way() -> None:
     """Generation comes first where the two want the same core. Linux has a priority per thread."""
     process = psutil.Process()
+    # A class on Windows, and elsewhere a niceness.
+    lower = getattr(psutil, "BELOW_NORMAL_PRIORITY_CLASS", process.nice() + 10)
     threads = [thread.id for thread in process.threads()] if psutil.LINUX else [process.pid]
     for thread in threads:
-        with suppress(psutil.Error):  # it has ended, or its priority is lower still
-            psutil.Process(thread).nice(_LOW_PRIORITY)
+        with suppress(psutil.Error):  # it has ended
+            psutil.Process(thread).nice(lower)
 
 
 def _end_with_the_server() -> None:

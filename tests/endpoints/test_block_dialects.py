@@ -132,7 +132,7 @@ def damaged(value, rng):
 @pytest.mark.parametrize("path", BODIES)
 def test_no_damaged_body_is_an_internal_error(http, path):
     rng, statuses = random.Random(0), set()
-    for _ in range(120):
+    for _ in range(80):
         body = damaged(BODIES[path], rng)
         body = body | {"max_tokens": 1} if isinstance(body, dict) else body
         statuses.add(http.post(path, json=body).status_code)

@@ -67,14 +67,13 @@ class AllowedTools(Body):
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
-    schema_: Json = Field({}, alias="schema")
+    schema_: Json = Field(default={}, alias="schema")
 
     @model_validator(mode="before")
     @classmethod
     def _require_schema(cls, value: object) -> object:
-        match value:
-            case {"type": "json_schema"} if "schema" not in value:
-                raise ValueError("A format of type json_schema needs a schema, beside its type")
+        if isinstance(value, dict) and value.get("type") == "json_schema" and "schema" not in value:
+            raise ValueError("A format of type json_schema needs a schema, beside its type")
         return value
 
     def echo(self) -> Json:
@@ -163,9 +162,9 @@ class ResponsesBody(BlockBody):
         ]
         choice, allowed, is_parallel = self.tool_choice, [], self.parallel_tool_calls
         if isinstance(choice, NamedFunction):
-            choice, allowed, is_parallel = "required", [choice.name], False
+            allowed, choice, is_parallel = [choice.name], "required", False
         elif isinstance(choice, AllowedTools):
-            choice, allowed = choice.mode, [tool.name for tool in choice.tools]
+            allowed, choice = [tool.name for tool in choice.tools], choice.mode
         form, effort = self.text.format, self.reasoning.effort
         schemas = {"text": None, "json_object": {"type": "object"}, "json_schema": form.schema_}
         thinking = None if effort is None else effort != "none"
