@@ -3,14 +3,14 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node, Scope
+from jinja2.nodes import Assign, Const, Name, Node, Scope, Template
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from loguru import logger
@@ -32,11 +32,32 @@ class ChatTemplate:
         """`tool_source` replaces `source` for a conversation that has tools."""
         self.name = name
         self.source = source
+        self.tool_source = tool_source or source
         try:
             self._plain = _SANDBOX.from_string(source)
             self._with_tools = _SANDBOX.from_string(tool_source) if tool_source else self._plain
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"Chat template {name}, line {error.lineno}: {error.message}") from None
+
+    @cached_property
+    def constants(self) -> dict[str, str]:
+        """The texts that it sets at its top level, such as TabbyAPI's `tool_start`."""
+        return {
+            node.target.name: node.node.value
+            for node in self._tool_tree.body
+            if isinstance(node, Assign)
+            and isinstance(node.target, Name)
+            and isinstance(node.node, Const)
+            and isinstance(node.node.value, str)
+        }
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        return any(name.name in ("tools", "tools_json") for name in self._tool_tree.find_all(Name))
+
+    @cached_property
+    def _tool_tree(self) -> Template:
+        return _SANDBOX.parse(self.tool_source)
 
     def render(self, variables: Mapping[str, Any]) -> Rendered:
         template = self._with_tools if variables.get("tools") else self._plain

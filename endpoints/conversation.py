@@ -1,5 +1,6 @@
 """Chat messages, and the prompt that a model's template makes of them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator
 from pydantic_core import from_json
 
 from common.errors import RequestError
-from common.templates import Rendered
+from common.templates import ChatTemplate, Rendered
 from endpoints.errors import Json
 from endpoints.sampling_values import foreign_ids
 from endpoints.state import ServedModel
@@ -68,12 +69,8 @@ class Message(BaseModel):
     tool_call_id: str | None = None
 
 
-def render_conversation(
-    served: ServedModel, messages: Sequence[Message], variables: Mapping[str, Any]
-) -> Rendered:
-    """The messages and the model's special tokens take precedence over `variables`."""
-    template = served.template
-    if template is None:
+def require_template(served: ServedModel) -> ChatTemplate:
+    if served.template is None:
         raise RequestError(
             f"{served.model.name} has no chat template. Set model.prompt_template to chatml, "
             "llama3, mistral, gemma, alpaca or a file of yours in templates/, or put "
@@ -81,7 +78,17 @@ def render_conversation(
             param="messages",
             code="no_chat_template",
         )
+    return served.template
+
+
+def render_conversation(
+    served: ServedModel, messages: Sequence[Message], variables: Mapping[str, Any]
+) -> Rendered:
+    """The messages and the model's special tokens take precedence over `variables`."""
+    template = require_template(served)
     turns = [_turn(message, template.source) for message in messages]
+    if "tools_json" in template.source:
+        variables = {"tools_json": _indented(variables.get("tools") or []), **variables}
     text, stops = template.render(
         {**variables, **served.model.tokenizer.special_tokens, "messages": turns}
     )
@@ -94,7 +101,14 @@ def _turn(message: Message, template_source: str) -> Json:
     turn = message.model_dump(exclude_none=True)
     if not message.tool_calls:  # templates take the key's mere presence for a call
         turn.pop("tool_calls", None)
+    elif "tool_calls_json" in template_source:
+        turn["tool_calls_json"] = _indented(turn["tool_calls"])
     # OpenAI's newer name for the system role, which few templates know.
     if message.role == "developer" and "developer" not in template_source:
         turn["role"] = "system"
     return turn
+
+
+def _indented(value: object) -> str:
+    """TabbyAPI's older templates take tools and calls as text."""
+    return json.dumps(value, ensure_ascii=False, indent=2)

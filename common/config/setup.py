@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from common.chat_settings import ChatSettings, tool_format_called
 from common.config.inactive import warn_of_inactive_values
 from common.config.load import load_model_settings
 from common.config.schema import Auto, Config, LoadSettings, Section, chosen
@@ -19,6 +20,7 @@ class ModelSetup(NamedTuple):
 
     options: LoadOptions
     prompt_template: str | None
+    chat: ChatSettings = ChatSettings()
 
 
 def setup_at_start(config: Config, name: str) -> ModelSetup:
@@ -45,7 +47,24 @@ def _setup(
         {key: values[key] for key in values if values[key] != configured.get(key)}
     )
     settings = LoadSettings.model_validate(values)
-    return ModelSetup(_options(folder, settings, config), settings.prompt_template)
+    return ModelSetup(_options(folder, settings, config), settings.prompt_template, _chat(settings))
+
+
+def _chat(settings: LoadSettings) -> ChatSettings:
+    usual = LoadSettings()
+    usual_tags = usual.reasoning_start_token, usual.reasoning_end_token
+    # An empty tag would be found everywhere.
+    tags = (
+        settings.reasoning_start_token.strip() or usual_tags[0],
+        settings.reasoning_end_token.strip() or usual_tags[1],
+    )
+    return ChatSettings(
+        reasoning=settings.reasoning,
+        reasoning_tags=None if tags == usual_tags else tags,
+        reasoning_header=settings.reasoning_suppress_header or "",
+        force_thinking=settings.force_enable_thinking,
+        tool_format=tool_format_called(settings.tool_format),
+    )
 
 
 def _options(folder: Path, settings: LoadSettings, config: Config) -> LoadOptions:

@@ -1,10 +1,10 @@
 """The assistant's turn in a chat, whatever the dialect: tools, reasoning and prefill.
 
-    turn = Turn(served, Chat(messages, tools), fields)  # in a thread
-    job = Job(job_id, served.model, [[turn.request]], "messages")
-    reader = turn.reader()  # one for each choice
-    pieces = reader.read(event)  # for each of `job.events()`, to stream
-    answer = turn.answer(result)  # or for each of `job.results()`, whole
+turn = Turn(served, Chat(messages, tools), fields)  # in a thread
+job = Job(job_id, served.model, [[turn.request]], "messages")
+reader = turn.reader()  # one for each choice
+pieces = reader.read(event)  # for each of `job.events()`, to stream
+answer = turn.answer(result)  # or for each of `job.results()`, whole
 """
 
 from endpoints.assistant.chat import Chat, Tool, ToolChoice

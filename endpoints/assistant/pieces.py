@@ -1,6 +1,7 @@
 """What a reply is made of. In order: reasoning, content, calls, and always one ending.
 
-No text in a piece is empty. A call's arguments all come before the next call starts.
+A call's arguments all come before the next call starts. No piece is empty, though the last content
+may be a token that has no text.
 """
 
 from collections.abc import Iterable

@@ -2,11 +2,15 @@
 
 from dataclasses import replace
 
+from backends.checks import check_prefix
+from common.constraints import json_grammar
 from common.generation import Event, GenerationRequest
 from endpoints.assistant.chat import Chat
 from endpoints.assistant.pieces import Answer, gather
-from endpoints.assistant.reader import Reader
-from endpoints.conversation import render_conversation
+from endpoints.assistant.prompt import write_prompt
+from endpoints.assistant.reader import Layout, Reader
+from endpoints.assistant.tools import format_of, make_offer, prepare_messages
+from endpoints.conversation import require_template
 from endpoints.sampling import SamplerFields
 from endpoints.state import ServedModel
 
@@ -15,23 +19,35 @@ class Turn:
     def __init__(self, served: ServedModel, chat: Chat, fields: SamplerFields) -> None:
         """`fields` are the samplers, limits and stops, with the preset applied.
 
-        Renders and tokenises, so it belongs in a thread. Raises RequestError.
+        Renders, tokenises and compiles, so it belongs in a thread. Raises RequestError.
         """
-        variables = {**chat.template_vars, "add_generation_prompt": chat.add_generation_prompt}
-        if chat.tools and chat.tool_choice != "none":
-            variables["tools"] = [tool.definition for tool in chat.tools]
-        rendered = render_conversation(served, chat.messages, variables)
-        fields = fields.model_copy(update={"stop": fields.stop + rendered.stops})
+        template, settings = require_template(served), served.setup.chat
+        syntax = format_of(template, settings.tool_format)
+        chat = replace(chat, messages=prepare_messages(chat, template, syntax))
+        prompt = write_prompt(served, chat)
+        fields = fields.model_copy(update={"stop": fields.stop + prompt.stops})
         tokenizer = served.model.tokenizer
+        request = fields.request(tokenizer.encode(prompt.text), tokenizer)
+        answer = request.grammar
+        if chat.output_schema is not None:
+            answer = json_grammar(chat.output_schema, "response_format")
+        offer = make_offer(chat, syntax, answer)
         # It has no logprobs: a dialect adds them. Its prompt's length is the input's token count.
         self.request: GenerationRequest = replace(
-            fields.request(tokenizer.encode(rendered.text), tokenizer),
-            starts_text=chat.add_generation_prompt,
+            request,
+            starts_text=chat.add_generation_prompt and not prompt.prefix,
+            grammar=offer.grammar if offer else answer,
+            reasoning=prompt.reasoning,
+            reply_prefix=prompt.prefix,
+        )
+        check_prefix(self.request)
+        self._layout = Layout(
+            prompt.reasoning, settings.reasoning_header, offer, answer is not None, prompt.prefix
         )
 
     def reader(self) -> Reader:
         """A new one, for one choice."""
-        return Reader()
+        return Reader(self._layout)
 
     def answer(self, result: Event) -> Answer:
         """For one of `Job.results`."""

@@ -1,15 +1,26 @@
 """The request bodies, and their translation to the engine's requests."""
 
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import AliasChoices, ConfigDict, Field, StrictBool, field_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    AliasPath,
+    ConfigDict,
+    Field,
+    StrictBool,
+    field_validator,
+)
 
 from common.generation import GenerationRequest, LogprobsMode
+from endpoints.assistant import Chat, ToolChoice
 from endpoints.bodies import Body, TokenIds, expecting
 from endpoints.conversation import Message
 from endpoints.errors import Json
+from endpoints.openai.tools import TOOL_CHOICES, checked_tool, read_choice, read_tool
 from endpoints.sampling import SamplerFields
+from endpoints.sampling_values import Limit
 
 _MAX_ALTERNATIVES = 100
 
@@ -22,6 +33,26 @@ _Prompt = Annotated[
     Field(union_mode="left_to_right"),
     expecting("a string, a list of token ids, or a list of either"),
 ]
+
+
+def _schema_of(response_format: Json) -> Json | None:
+    """OpenAI nests the schema beside a name; TabbyAPI sends it bare, and calls any object json."""
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
+            "type": "json_schema" | "json_object" | "json",
+            "schema": dict(schema),
+        }:
+            return schema
+        case {"type": "json_schema", "json_schema": dict(schema)} if "schema" not in schema:
+            is_bare = schema.keys() - {"name", "description", "strict"}
+            return schema if is_bare else {"type": "object"}
+        case {"type": "json_schema"}:
+            raise ValueError('json_schema should be {"name": "...", "schema": {...}}')
+        case {"type": "json_object" | "json"}:
+            return {"type": "object"}
+    raise ValueError("type should be text, json_object or json_schema")
 
 
 class StreamOptions(Body):
@@ -43,14 +74,17 @@ class GenerationBody(SamplerFields):
     logprobs_mode: LogprobsMode | None = None
     """`raw` is the model's own distribution, and `processed` the one left by the samplers."""
     response_format: Json | None = None
-    """Only `{"type": "text"}`: replies cannot be constrained."""
+    """`{"type": "json_object"}`, or `{"type": "json_schema", "json_schema": {"schema": ...}}`."""
 
     @field_validator("response_format")
     @classmethod
-    def _refuse_formats(cls, response_format: Json) -> Json:
-        if response_format.get("type") != "text":
-            raise ValueError('This server cannot enforce a format other than {"type": "text"}')
+    def _check_format(cls, response_format: Json) -> Json:
+        _schema_of(response_format)
         return response_format
+
+    @property
+    def output_schema(self) -> Json | None:
+        return _schema_of(self.response_format) if self.response_format else None
 
     def samples(self, request: GenerationRequest) -> list[GenerationRequest]:
         """The `n` requests for one prompt."""
@@ -106,19 +140,56 @@ class ChatBody(GenerationBody):
         {}, validation_alias=AliasChoices("template_vars", "chat_template_kwargs")
     )
     """More variables for the chat template."""
-    tools: list[Json] | None = None
-    """Passed to the chat template. A call comes back as text in `content`."""
+    continue_final_message: bool = False
+    """Go on with the last message, which is the assistant's. The reply does not repeat it."""
+    response_prefix: str = ""
+    """The first words of the reply, which does not repeat them."""
+    tools: list[Annotated[Json, AfterValidator(checked_tool)]] | None = None
+    """The functions that the model may call."""
     functions: list[Json] | None = None
     """Passed to the chat template."""
-    tool_choice: Literal["auto", "none"] = "auto"
-    """`auto`, or `none` to keep the tools from the template."""
+    tool_choice: Annotated[ToolChoice | Json, expecting(TOOL_CHOICES)] = "auto"
+    """`auto`, `required`, one function, or `none` to keep the tools from the template."""
+    parallel_tool_calls: bool = True
+    """Whether one reply may make several calls."""
+    reasoning_effort: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_effort", AliasPath("reasoning", "effort"))
+    )
+    """`none` turns thinking off, and all else on. The chat template sees it too."""
+    reasoning_budget: Limit = Field(
+        -1,
+        validation_alias=AliasChoices(
+            "reasoning_budget",
+            "thinking_budget",
+            "thinking_token_budget",
+            AliasPath("reasoning", "max_tokens"),
+        ),
+    )
+    """The most tokens of reasoning, after which the model must answer. -1 is no limit."""
 
-    @field_validator("tool_choice", mode="before")
+    @field_validator("tool_choice")
     @classmethod
-    def _refuse_forced_calls(cls, tool_choice: object) -> object:
-        if tool_choice not in ("auto", "none"):
-            raise ValueError("This server cannot force a call; use auto or none")
+    def _check_choice(cls, tool_choice: ToolChoice | Json) -> ToolChoice | Json:
+        read_choice(tool_choice)
         return tool_choice
+
+    def chat(self) -> Chat:
+        choice = read_choice(self.tool_choice)
+        effort = self.reasoning_effort
+        return Chat(
+            self.messages,
+            [read_tool(tool) for tool in self.tools or ()],
+            tool_choice=choice.mode,
+            allowed_tools=choice.names,
+            parallel_calls=self.parallel_tool_calls and not choice.once,
+            output_schema=self.output_schema,
+            thinking=None if effort is None else effort != "none",
+            thinking_budget=None if self.reasoning_budget < 0 else self.reasoning_budget,
+            continue_final_message=self.continue_final_message,
+            prefix=self.response_prefix,
+            add_generation_prompt=self.add_generation_prompt,
+            template_vars=self.variables,
+        )
 
     @property
     def variables(self) -> Json:
@@ -126,8 +197,9 @@ class ChatBody(GenerationBody):
         offered = {"tools": self.tools, "functions": self.functions}
         tools = {name: value for name, value in offered.items() if value}
         return {
+            **({"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}),
             **self.template_vars,
-            **(tools if self.tool_choice == "auto" else {}),
+            **({} if self.tool_choice == "none" else tools),
             "add_generation_prompt": self.add_generation_prompt,
         }
 

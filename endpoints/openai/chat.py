@@ -5,10 +5,10 @@ from dataclasses import replace
 from uuid import uuid4
 
 from common.config import Config
-from common.generation import Event, Finish, Token
-from endpoints.conversation import render_conversation
+from common.generation import Event, Token
+from endpoints.assistant import Arguments, CallStart, Content, Ending, Reasoning, Turn
 from endpoints.errors import Json
-from endpoints.job import Job, text_of
+from endpoints.job import Job
 from endpoints.openai.bodies import ChatBody
 from endpoints.openai.reply import Reply, ending
 from endpoints.state import ServedModel
@@ -20,24 +20,29 @@ class ChatReply(Reply):
 
     def __init__(self, body: ChatBody, served: ServedModel, config: Config) -> None:
         """Renders and tokenises, so it belongs in a thread. Raises RequestError."""
-        rendered = render_conversation(served, body.messages, body.variables)
-        body = body.model_copy(update={"stop": body.stop + rendered.stops})
-        tokenizer = served.model.tokenizer
+        self._turn = Turn(served, body.chat(), body)
         request = replace(
-            body.request(tokenizer.encode(rendered.text), tokenizer),
+            self._turn.request,
             logprobs=body.alternatives,
             logprobs_mode=body.logprobs_mode or config.sampling.logprobs_mode,
-            starts_text=body.add_generation_prompt,
         )
         samples = [body.samples(request)]
         super().__init__(Job(f"chatcmpl-{uuid4().hex}", served.model, samples, "messages"))
+        self._readers = [self._turn.reader() for _ in self.job.requests]
 
     def whole_choice(self, result: Event) -> Json:
+        reasoning, content, calls, end = self._turn.answer(result)
+        message: Json = {"role": "assistant", "content": content.text, "refusal": None}
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["content"] = content.text or None
+            message["tool_calls"] = [_call(*call) for call in calls]
         return {
             "index": result.choice,
-            "message": {"role": "assistant", "content": text_of(result.tokens), "refusal": None},
-            "logprobs": self._logprobs(result.tokens) if self.has_logprobs else None,
-            **ending(result.finish),
+            "message": message,
+            "logprobs": self._logprobs(content.tokens) if self.has_logprobs else None,
+            **_ending(end),
         }
 
     def opening_choices(self) -> Iterator[Json]:
@@ -45,13 +50,24 @@ class ChatReply(Reply):
             yield _delta(choice, {"role": "assistant", "content": ""})
 
     def chunk_choices(self, event: Event) -> Iterator[Json]:
-        if self.has_logprobs:
-            for token in event.tokens:
-                yield _delta(event.choice, {"content": token.text}, self._logprobs([token]))
-        elif text := text_of(event.tokens):
-            yield _delta(event.choice, {"content": text})
-        if event.finish:
-            yield _delta(event.choice, {}, finish=event.finish)
+        choice = event.choice
+        for piece in self._readers[choice].read(event):
+            match piece:
+                case Content(tokens) if self.has_logprobs:
+                    for token in tokens:
+                        yield _delta(choice, {"content": token.text}, self._logprobs([token]))
+                case Content() if text := piece.text:
+                    yield _delta(choice, {"content": text})
+                case Reasoning(text):
+                    yield _delta(choice, {"reasoning_content": text})
+                case CallStart(number, call_id, name):
+                    call = {"index": number, **_call(call_id, name, "")}
+                    yield _delta(choice, {"tool_calls": [call]})
+                case Arguments(number, text):
+                    call = {"index": number, "function": {"arguments": text}}
+                    yield _delta(choice, {"tool_calls": [call]})
+                case Ending():
+                    yield _delta(choice, {}) | _ending(piece)
 
     def _logprobs(self, tokens: list[Token]) -> Json:
         content = []
@@ -63,10 +79,16 @@ class ChatReply(Reply):
         return {"content": content, "refusal": None}
 
 
-def _delta(
-    index: int, delta: Json, logprobs: Json | None = None, finish: Finish | None = None
-) -> Json:
-    return {"index": index, "delta": delta, "logprobs": logprobs, **ending(finish)}
+def _delta(index: int, delta: Json, logprobs: Json | None = None) -> Json:
+    return {"index": index, "delta": delta, "logprobs": logprobs, **ending(None)}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _ending(end: Ending) -> Json:
+    return ending(end.finish) | {"finish_reason": end.reason}
 
 
 def _entry(text: str, data: bytes, logprob: float) -> Json:

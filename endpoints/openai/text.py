@@ -6,6 +6,7 @@ from itertools import accumulate
 from uuid import uuid4
 
 from common.config import Config
+from common.constraints import json_grammar
 from common.generation import Event, Finish, GenerationRequest, Token
 from common.tokenizer import TextStream, Tokenizer
 from endpoints.errors import Json
@@ -22,6 +23,9 @@ class TextReply(Reply):
         """Tokenises, so it belongs in a thread. Raises RequestError."""
         tokenizer = served.model.tokenizer
         requests = (_request(body, prompt, tokenizer, config) for prompt in body.prompts)
+        if body.output_schema is not None:
+            grammar = json_grammar(body.output_schema, "response_format")
+            requests = (replace(request, grammar=grammar) for request in requests)
         samples = [body.samples(request) for request in requests]
         super().__init__(Job(f"cmpl-{uuid4().hex}", served.model, samples))
         self._echo = body.echo

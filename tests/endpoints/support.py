@@ -26,6 +26,9 @@ class Choice:
     text: str = ""
     finish_reason: str | None = None
     logprobs: list = field(default_factory=list)  # a dict for each token
+    reasoning: str = ""
+    calls: list = field(default_factory=list)  # [name, arguments as text]
+    call_ids: list = field(default_factory=list, compare=False)
     pieces: list = field(default_factory=list, compare=False)  # the text as it arrived
 
 
@@ -84,6 +87,7 @@ def chat(client, messages, stream=False, **fields):
                 [entry.to_dict() for entry in choice.logprobs.content] if choice.logprobs else []
             )
             _extend(choices, choice, message.content or "", entries, stream)
+            _extend_message(choices[choice.index], message)
     return _answer(choices, parts)
 
 
@@ -134,6 +138,16 @@ def _extend(choices, choice, text, entries, stream):
     so_far.pieces.append(text)
     so_far.logprobs += entries
     so_far.finish_reason = choice.finish_reason
+
+
+def _extend_message(so_far, message):
+    so_far.reasoning += getattr(message, "reasoning_content", "")
+    for call in message.tool_calls or ():
+        if call.id:
+            so_far.call_ids.append(call.id)
+            so_far.calls.append([call.function.name, ""])
+        assert getattr(call, "index", len(so_far.calls) - 1) == len(so_far.calls) - 1
+        so_far.calls[-1][1] += call.function.arguments
 
 
 def _answer(choices, parts):

@@ -16,6 +16,7 @@ TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 ENCODE, DECODE = "/v1/token/encode", "/v1/token/decode"
 GOOD = {"prompt": "Hello", "messages": [user("Hello")], "max_tokens": 2}
 JSON = {"Content-Type": "application/json"}
+UNIQUE_ITEMS = {"type": "json_schema", "json_schema": {"schema": {"uniqueItems": True}}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 
 
@@ -69,10 +70,22 @@ def error_of(response, status=400):
         (TEXT, {"stop": "\ud83d"}, "stop"),
         (TEXT, {"stream_options": {"include_usage": "maybe"}}, "stream_options.include_usage"),
         (TEXT, {"grammar_string": "start ::= 'a';"}, "grammar_string"),
-        (TEXT, {"grammar": 'root ::= "a"'}, "grammar"),
-        (TEXT, {"regex_pattern": "a+"}, "regex_pattern"),
-        (TEXT, {"json_schema": {"type": "object"}}, "json_schema"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (TEXT, {"grammar": "root ::= missing"}, "grammar_string"),
+        (TEXT, {"regex_pattern": "(?=a)"}, "regex_pattern"),
+        (TEXT, {"json_schema": {"uniqueItems": True}}, "json_schema"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (CHAT, {"response_format": UNIQUE_ITEMS}, "response_format"),
+        (TEXT, {"response_format": UNIQUE_ITEMS}, "response_format"),
+        (CHAT, {"tool_choice": "always"}, "tool_choice"),
+        (CHAT, {"tool_choice": {"type": "function"}}, "tool_choice"),
+        (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0]"),
+        (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0]"),
+        (CHAT, {"tools": [{"name": "f", "parameters": []}]}, "tools[0]"),
+        (CHAT, {"tools": [{"name": 'a"b'}]}, "tools"),
+        (CHAT, {"continue_final_message": True}, "messages"),
+        (CHAT, {"reasoning_budget": -2}, "reasoning_budget"),
+        (CHAT, {"response_prefix": "b", "regex_pattern": "a+"}, "regex_pattern"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         (CHAT, {"tools": [{"name": "\ud83d"}]}, "tools"),

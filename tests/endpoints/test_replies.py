@@ -19,7 +19,6 @@ WEATHER_TOOL = {
         },
     },
 }
-WEATHER_CALL = '<tool_call>\n{"name": "get_weather", "arguments": {"city": "%s"}}\n</tool_call>'
 WEATHER_HISTORY = [
     user("What is the weather in Oslo?"),
     {
@@ -57,13 +56,6 @@ DIALOGUES = [
     ("What is 3 + 4?", None, "<think>\n3 plus 4 is 7.\n</think>\n\nThe answer is 7.", (17, 21)),
     (ADA, None, "Your name is Ada.", (36, 6)),
     ("Describe Peru as JSON.", None, '{"country": "Peru", "capital": "Lima"}', (14, 14)),
-    ("What is the weather in Oslo?", [WEATHER_TOOL], WEATHER_CALL % "Oslo", None),
-    (
-        "What is the weather in Oslo and Lima?",
-        [WEATHER_TOOL],
-        f"{WEATHER_CALL % 'Oslo'}\n{WEATHER_CALL % 'Lima'}",
-        None,
-    ),
     (WEATHER_HISTORY, [WEATHER_TOOL], "It is 12 degrees in Oslo.", None),
 ]
 REPLIES = [reply for _, _, reply, _ in DIALOGUES]
@@ -76,7 +68,7 @@ def all_at_once(client, dialogues, stream):
 
 
 @both_ways
-@pytest.mark.parametrize(("messages", "tools", "reply", "counts"), DIALOGUES, ids=range(11))
+@pytest.mark.parametrize(("messages", "tools", "reply", "counts"), DIALOGUES, ids=range(9))
 def test_known_replies(client, stream, messages, tools, reply, counts):
     answer = chat(client, messages, stream, tools=tools)
     assert (answer.text, answer.only.finish_reason) == (reply, "stop")

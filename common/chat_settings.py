@@ -1,0 +1,43 @@
+"""The operator's say in how a model's chat replies are read."""
+
+from typing import Literal, NamedTuple, get_args
+
+from loguru import logger
+
+ToolFormatName = Literal[
+    "hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "glm", "minimax_m2"
+]
+
+_OTHER_NAMES: dict[ToolFormatName, str] = {
+    "hermes": "qwen qwen2_5 qwen3",
+    "qwen3_coder": "qwen3_5 step3_5 step3_7",
+    "glm": "glm4_5 glm4_6 glm4_7",
+    "minimax_m2": "minimax_m2_1 minimax_m2_5",
+}
+_FORMAT_CALLED: dict[str, ToolFormatName] = {
+    alias: name
+    for name in get_args(ToolFormatName)
+    for alias in (name, *_OTHER_NAMES.get(name, "").split())
+}
+
+
+class ChatSettings(NamedTuple):
+    """None leaves a matter to the template that is in use at the time."""
+
+    reasoning: bool | None = None
+    reasoning_tags: tuple[str, str] | None = None
+    reasoning_header: str = ""  # dropped from the start of the reasoning
+    force_thinking: bool = False
+    tool_format: ToolFormatName | None = None
+
+
+def tool_format_called(name: str | None) -> ToolFormatName | None:
+    """An unknown name is logged, and counts as none."""
+    known = _FORMAT_CALLED.get((name or "").lower())
+    if name and not known:
+        logger.warning(
+            "model.tool_format: {} is unknown, so the chat template decides. The formats are {}.",
+            name,
+            ", ".join(get_args(ToolFormatName)),
+        )
+    return known

@@ -1,0 +1,80 @@
+"""Tools, earlier calls and their results, in a form that the template will show the model."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from common.templates import ChatTemplate
+from endpoints.assistant.chat import Chat, Tool
+from endpoints.assistant.tools.format import SHORT_ID, ToolFormat
+from endpoints.assistant.tools.json_calls import HERMES
+from endpoints.conversation import Message
+
+_LESSON = """You can call these tools:
+<tools>
+%s
+</tools>
+To call one, write this, and its result will come in the next message:
+<tool_call>
+{"name": "the tool's name", "arguments": {"a parameter": "its value"}}
+</tool_call>"""
+
+
+def prepare_messages(chat: Chat, template: ChatTemplate, syntax: ToolFormat) -> list[Message]:
+    """What a template would leave out is written into the messages, in the Hermes format."""
+    messages = list(chat.messages)
+    if syntax.short_ids:
+        return [_with_short_ids(message) for message in messages]
+    if syntax is HERMES and chat.tools:
+        if "tool_calls" not in template.tool_source:
+            messages = list(_as_plain_turns(messages))
+        if not template.takes_tools and chat.tool_choice != "none":
+            messages = _with_lesson(messages, chat.tools)
+    return messages
+
+
+def _with_short_ids(message: Message) -> Message:
+    """A conversation may have begun with another model, or the client may make its own ids."""
+    calls = [call.model_copy(update={"id": _short(call.id)}) for call in message.tool_calls or ()]
+    return message.model_copy(
+        update={"tool_calls": calls, "tool_call_id": _short(message.tool_call_id)}
+    )
+
+
+def _short(call_id: str | None) -> str | None:
+    if call_id is None or re.fullmatch(SHORT_ID, call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _as_plain_turns(messages: Sequence[Message]) -> Iterator[Message]:
+    """Results in a row become one turn of the user's, since many templates insist on turns."""
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in group)
+            yield Message(role="user", content="\n".join(results))
+        else:
+            yield from map(_with_calls_as_text, group)
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    functions = (_as_json(call.function.model_dump()) for call in message.tool_calls or ())
+    calls = (f"<tool_call>\n{function}\n</tool_call>" for function in functions)
+    content = "\n".join(filter(None, [message.content, *calls]))
+    return message.model_copy(update={"content": content, "tool_calls": None})
+
+
+def _with_lesson(messages: list[Message], tools: Sequence[Tool]) -> list[Message]:
+    """It joins a message that is there, since some templates refuse a system message."""
+    lesson = _LESSON % "\n".join(_as_json(tool.definition) for tool in tools)
+    for place, message in enumerate(messages):
+        if message.role != "assistant":
+            taught = message.model_copy(update={"content": f"{lesson}\n\n{message.content}"})
+            return [*messages[:place], taught, *messages[place + 1 :]]
+    return [Message(role="user", content=lesson), *messages]
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
