@@ -9,10 +9,16 @@ from tempfile import mkdtemp
 
 from common.errors import LoadError
 
+# Marks an embedding model, and says how its token states become one vector. Without it,
+# sentence-transformers guesses, and would make meaningless vectors of a quantised chat model.
+EMBEDDING_MODULES = "modules.json"
+
 
 def list_models(model_dir: Path) -> list[str]:
-    """The names of the folders that have a config.json. Hidden ones are work in progress."""
-    names = (config.parent.name for config in model_dir.glob("*/config.json"))
+    """The names of the folders that have a config.json, less embedding models. Hidden ones are
+    work in progress."""
+    folders = (config.parent for config in model_dir.glob("*/config.json"))
+    names = (folder.name for folder in folders if not (folder / EMBEDDING_MODULES).exists())
     return sorted(name for name in names if not name.startswith("."))
 
 

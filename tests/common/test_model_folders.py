@@ -18,6 +18,11 @@ def test_only_visible_folders_with_a_config_are_models(model_dir):
     assert list_models(model_dir / "absent") == []
 
 
+def test_an_embedding_model_is_not_taken_for_one_to_chat_with(model_dir):
+    (model_dir / "b" / "modules.json").touch()
+    assert list_models(model_dir) == ["a [4.0]"]
+
+
 @pytest.mark.parametrize("name", ["../outside", "b\\..\\..\\outside", "/", "C:\\x", "", ".", "b\0"])
 def test_a_name_cannot_leave_the_model_folder(model_dir, name):
     with pytest.raises(LoadError, match="not a name inside the folder"):
