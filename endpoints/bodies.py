@@ -31,6 +31,20 @@ def expecting(description: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
+# One text or several, each a string or token ids.
+TextOrTexts = Annotated[
+    str | TokenIds | list[str | TokenIds],
+    Field(union_mode="left_to_right"),
+    expecting("a string, a list of token ids, or a list of either"),
+]
+
+
+def listed(texts: Any) -> list[str | list[int]]:
+    """For a TextOrTexts."""
+    is_single = isinstance(texts, str) or not texts or isinstance(texts[0], int)
+    return [texts] if is_single else list(texts)
+
+
 class Body(BaseModel):
     """Unknown fields are ignored, and an empty value leaves an optional field unset."""
 

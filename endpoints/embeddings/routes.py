@@ -3,16 +3,16 @@
 import asyncio
 import time
 from base64 import b64encode
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 from fastapi import APIRouter, Depends, Request, Response
 from loguru import logger
-from pydantic import ConfigDict, Field, PositiveInt, field_validator
+from pydantic import ConfigDict, PositiveInt, field_validator
 from pydantic_core import to_json
 
 from backends.embeddings.messages import Embedded, Input
 from endpoints.auth import require_key
-from endpoints.bodies import Body, TokenIds, expecting
+from endpoints.bodies import Body, TextOrTexts, listed
 from endpoints.embeddings.slot import Embeddings
 from endpoints.state import State
 from endpoints.transport import log_body, while_connected
@@ -21,17 +21,11 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"], dependencies=[Depends(require_
 
 _MOST_INPUTS = 2048  # as OpenAI has it
 
-_Inputs = Annotated[
-    str | TokenIds | list[str | TokenIds],
-    Field(union_mode="left_to_right"),
-    expecting("a string, a list of token ids, or a list of either"),
-]
-
 
 class EmbeddingsBody(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"input": ["A cat", "A kitten"]}]})
 
-    input: _Inputs
+    input: TextOrTexts
     """Text, ids from the embedding model's own tokenizer, or a list of either."""
     encoding_format: Literal["float", "base64"] = "float"
     """base64 holds little-endian float32."""
@@ -41,7 +35,7 @@ class EmbeddingsBody(Body):
     @field_validator("input")
     @classmethod
     def _check_count(cls, value: Input | list[Input]) -> Input | list[Input]:
-        inputs = _listed(value)
+        inputs = listed(value)
         if [] in inputs:
             raise ValueError("A list should not be empty")
         if len(inputs) > _MOST_INPUTS:
@@ -56,17 +50,12 @@ async def create_embeddings(
     """A vector for each input, from the loaded embedding model, whatever `model` says."""
     if state.config.logging.log_requests:
         await log_body(request)
-    model, inputs, start = slot.require(), _listed(body.input), time.perf_counter()
+    model, inputs, start = slot.require(), listed(body.input), time.perf_counter()
     embedded = await while_connected(request, model.embed(inputs, body.dimensions))
     seconds = time.perf_counter() - start
     logger.info("Embedded {} inputs, {} tokens, in {:.2f} s", len(inputs), embedded.tokens, seconds)
     reply = await asyncio.to_thread(_reply, model.name, embedded, body.encoding_format == "base64")
     return Response(reply, media_type="application/json")
-
-
-def _listed(value: Any) -> list[Input]:
-    is_single = isinstance(value, str) or not value or isinstance(value[0], int)
-    return [value] if is_single else list(value)
 
 
 def _reply(model_name: str, embedded: Embedded, as_base64: bool) -> bytes:

@@ -1,7 +1,7 @@
 """The request bodies, and their translation to the engine's requests."""
 
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import (
     AfterValidator,
@@ -15,7 +15,7 @@ from pydantic import (
 
 from common.generation import GenerationRequest, LogprobsMode
 from endpoints.assistant import Chat, ToolChoice
-from endpoints.bodies import Body, TokenIds, expecting
+from endpoints.bodies import Body, TextOrTexts, expecting, listed
 from endpoints.conversation import Message
 from endpoints.errors import Json
 from endpoints.openai.tools import TOOL_CHOICES, checked_tool, read_choice, read_tool
@@ -27,11 +27,6 @@ _MAX_ALTERNATIVES = 100
 _Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
 _Logprobs = Annotated[
     StrictBool | _Alternatives, expecting(f"true, false or a number from 0 to {_MAX_ALTERNATIVES}")
-]
-_Prompt = Annotated[
-    str | TokenIds | list[str | TokenIds],
-    Field(union_mode="left_to_right"),
-    expecting("a string, a list of token ids, or a list of either"),
 ]
 
 
@@ -102,16 +97,14 @@ class CompletionBody(GenerationBody):
         }
     )
 
-    prompt: _Prompt
+    prompt: TextOrTexts
     """Text, token ids (used as they are, with no BOS added), or a list of either."""
     echo: bool = False
     """Put the prompt before the reply, with its logprobs if any are asked for."""
 
     @property
     def prompts(self) -> list[str | list[int]]:
-        prompt: Any = self.prompt
-        is_single = isinstance(prompt, str) or not prompt or isinstance(prompt[0], int)
-        return [prompt] if is_single else list(prompt)
+        return listed(self.prompt)
 
     @property
     def alternatives(self) -> int | None:
