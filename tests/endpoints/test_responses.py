@@ -1,9 +1,9 @@
 """OpenAI's Responses API, through its own client and its agents library."""
 
-import asyncio
 import json
 import random
 
+import agents
 import openai
 import pytest
 from pydantic import BaseModel
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from endpoints.openai.responses.store import ResponseStore, Stored
 from tests.endpoints.blocks import CITY, GREETING, WEATHER, prompt_of, respond
 from tests.endpoints.support import TINY_CHAT, both_ways, user
+from tests.endpoints.weather_agent import run_weather_agent
 
 TOOLS = [{"type": "function", **WEATHER, "parameters": CITY}]
 QUESTION, ANSWER = "What is the weather in Oslo?", "It is 12 degrees in Oslo."
@@ -75,39 +76,8 @@ def test_the_weather_loop_through_the_stream_helper(client):
 
 
 @both_ways
-def test_the_weather_loop_of_an_agent(server, monkeypatch, stream):
-    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")  # traces would go to OpenAI
-    import agents
-
-    agents.set_tracing_disabled(True)
-    asked = []
-
-    @agents.function_tool
-    def get_weather(city: str) -> str:
-        """Get the weather in a city."""
-        asked.append(city)
-        return "12"
-
-    async def run():
-        async with openai.AsyncOpenAI(
-            base_url=f"{server.url}/v1",
-            api_key=server.key,
-            http_client=openai.DefaultAsyncHttpxClient(trust_env=False),
-        ) as client:
-            agent = agents.Agent(
-                name="Forecaster",
-                model=agents.OpenAIResponsesModel("any", client),
-                model_settings=agents.ModelSettings(temperature=0),
-                tools=[get_weather],
-            )
-            if not stream:
-                return await agents.Runner.run(agent, QUESTION)
-            result = agents.Runner.run_streamed(agent, QUESTION)
-            async for _ in result.stream_events():
-                pass
-            return result
-
-    assert (asyncio.run(run()).final_output, asked) == (ANSWER, ["Oslo"])
+def test_the_weather_loop_of_an_agent(server, stream):
+    assert run_weather_agent(server, agents.OpenAIResponsesModel, stream) == (ANSWER, ["Oslo"])
 
 
 @both_ways
