@@ -1,6 +1,8 @@
 """A stage's short steps as CUDA graphs, one for each padded number of rows."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -52,6 +54,16 @@ class StageGraphs:
             batch.pages[0] = self._spare_page
             stage.forward(incoming, batch)  # loads the kernels, which a capture may not
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, self._pool, self._stream):
+            with _collector_paused(), torch.cuda.graph(graph, self._pool, self._stream):
                 graphs[rows] = graph, stage.forward(incoming, batch)
         return graphs
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Garbage that frees memory of CUDA's would spoil a capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

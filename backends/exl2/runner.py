@@ -60,13 +60,8 @@ class DecoderRunner:
 
     def take_adapters(self, shape: Architecture, slots: int, room: Sequence[int]) -> None:
         """Without this, as in a draft model, the contexts' adapters are ignored."""
-
-        def capture() -> None:
-            for index, graphs in enumerate(self._graphs):
-                with on_device(self._stages[index].ops.device):
-                    graphs.add_adapted(partial(store.adapted, index), slots)
-
-        store = self.adapters = AdapterStore(self._stages, shape, slots, room, capture)
+        capture = partial(_capture_adapted, self._stages, self._graphs)
+        self.adapters = AdapterStore(self._stages, shape, slots, room, capture)
 
     def overlaps(self, chunks: Chunks) -> bool:
         reads = sum(chunk.size * chunk.end for chunk in chunks if chunk.size > PAGE_SIZE)
@@ -105,3 +100,9 @@ class DecoderRunner:
         for stage in self._stages:
             if stage.ops.device.type == "cuda":
                 torch.cuda.synchronize(stage.ops.device)
+
+
+def _capture_adapted(stages: list[Stage], graphs: list[StageGraphs], store: AdapterStore) -> None:
+    for index, own in enumerate(graphs):
+        with on_device(stages[index].ops.device):
+            own.add_adapted(partial(store.adapted, index), store.slots)

@@ -30,7 +30,7 @@ class AdapterStore:
         shape: Architecture,
         slots: int,
         room: Sequence[int],
-        on_first_load: Callable[[], None] = lambda: None,
+        on_first_load: Callable[["AdapterStore"], None],
     ) -> None:
         """`room` is how many bytes adapters may take on each stage's device."""
         self.shape = shape
@@ -49,7 +49,7 @@ class AdapterStore:
                 [_sites_of(layer, stage.ops, self.slots) for layer in stage.layers]
                 for stage in self._stages
             ]
-            self._on_first_load()
+            self._on_first_load(self)
         self._sizes[slot] = self._sizes_if_it_fits(weights)
         try:
             for index, (_, sites) in enumerate(self._layers()):
