@@ -95,7 +95,8 @@ def train_tokenizer(model):
     words = pre_tokenizers.Split(Regex(WORDS), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
-    roots = Path(sysconfig.get_path("stdlib")), Path(find_spec("torch").origin).parent
+    packages = (Path(find_spec(name).origin).parent for name in ("torch", "numpy", "transformers"))
+    roots = Path(sysconfig.get_path("stdlib")), *packages
     files = (path for root in roots for path in sorted(root.rglob("*.py")) if is_own(path, root))
     trainer = trainers.BpeTrainer(
         vocab_size=size - len(special), initial_alphabet=as_bytes.alphabet(), show_progress=False
