@@ -1,6 +1,5 @@
 """Tool calls, reasoning, prefill and formats, through a real server and real clients."""
 
-import asyncio
 import json
 import re
 from typing import Literal
@@ -14,6 +13,7 @@ import pytest
 from tests.endpoints.assistant.support import SYNTAXES
 from tests.endpoints.support import both_ways, chat, complete, user
 from tests.endpoints.test_replies import WEATHER_HISTORY, WEATHER_TOOL
+from tests.endpoints.weather_agent import run_weather_agent
 from tests.server import ROOT
 
 OSLO, BOTH, SUM = (
@@ -147,33 +147,8 @@ def test_the_sdks_helpers_complete_the_weather_loop(server, connect):
 
 @both_ways
 def test_an_agent_completes_the_weather_loop(server, stream):
-    agents.set_tracing_disabled(True)
-    asked = []
-
-    @agents.function_tool
-    def get_weather(city: str) -> str:
-        """Get the weather in a city."""
-        asked.append(city)
-        return "12"
-
-    async def run():
-        transport = openai.DefaultAsyncHttpxClient(trust_env=False)
-        address = {"base_url": f"{server.url}/v1", "api_key": server.key}
-        async with openai.AsyncOpenAI(**address, http_client=transport) as client:
-            agent = agents.Agent(
-                "weather",
-                model=agents.OpenAIChatCompletionsModel("any", client),
-                model_settings=agents.ModelSettings(temperature=0),
-                tools=[get_weather],
-            )
-            if not stream:
-                return await agents.Runner.run(agent, OSLO)
-            result = agents.Runner.run_streamed(agent, OSLO)
-            async for _ in result.stream_events():
-                pass
-            return result
-
-    assert (asyncio.run(run()).final_output, asked) == ("It is 12 degrees in Oslo.", ["Oslo"])
+    result = run_weather_agent(server, agents.OpenAIChatCompletionsModel, stream)
+    assert result == ("It is 12 degrees in Oslo.", ["Oslo"])
 
 
 @both_ways
