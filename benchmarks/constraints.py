@@ -4,8 +4,9 @@
     constraints.py speed MODEL      make_model.py's, on a GPU
 
 That model's tokens are all four-letter words, which would make every mask easy. So `speed` serves
-its weights with a vocabulary of the same size, trained on the Python files of torch and the
-standard library. It is written beside the model at the first run, or by `prepare`.
+its weights with a vocabulary of the same size, trained on the Python files of the standard
+library, torch, NumPy and Transformers. It is written beside the model at the first run, or by
+`prepare`.
 """
 
 import argparse

@@ -152,6 +152,13 @@ INLINE void wait_for_input() {
 #endif
 }
 
+// Makes a kernel take that many, however few it needs. The instruction only has to be there.
+INLINE void claim_128_registers(bool never) {
+#if __CUDA_ARCH__ == 900
+  if (never) asm volatile("setmaxnreg.inc.sync.aligned.u32 128;");
+#endif
+}
+
 // The rest is Hopper's alone: products that four neighbouring warps make together. Their B operand
 // lies in shared memory, in two panels aligned to 1024 bytes. A panel
 // has 128 rows of 64 halves, and piece p (16 bytes) of row r is in place p ^ r % 8.

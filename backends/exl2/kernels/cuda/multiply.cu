@@ -67,11 +67,13 @@ INLINE void multiply_segment(float (&sums)[2][TOKEN_TILES][4], Cursor& at, const
   at.segment_offset += (end - begin) * BYTES;
 }
 
-// Fewer registers would let the next product start early, but cost more than that gains.
 KERNEL(512, 1)
 multiply(const __grid_constant__ Product given, const uint4* x, void* y, int tokens,
          const Product* experts, const ExpertTile* tiles) {
   begin_overlap();
+  // Blocks that start early go wherever there is room. With room for more than their share, some
+  // multiprocessors would get half as many again, and the product would wait for those.
+  claim_128_registers(tokens < 0);
   int first_token = blockIdx.x * TOKEN_TILES * 8;
   if (EXPERTS) {
     wait_for_input();

@@ -198,6 +198,7 @@ inline void prefetch(const void* address, u32 bytes) {
 inline void warp_prefetch(const void* address, u32 bytes) { prefetch(address, bytes); }
 inline void begin_overlap() {}
 inline void wait_for_input() {}
+inline void claim_128_registers(bool) {}
 
 constexpr int PANEL = 128 * 64;
 inline u32 shared_address(const void* pointer) { return (size_t)pointer; }
