@@ -77,6 +77,7 @@ class Finish:
     accepted_guesses: int = 0  # by speculation
     rejected_guesses: int = 0
     reasoning_tokens: int = 0  # of `completion_tokens`: those of the block, with its tags
+    uncut_tokens: tuple[Token, ...] = ()  # the last event's, before a stop string was cut out
 
 
 class Event(NamedTuple):

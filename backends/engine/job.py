@@ -205,6 +205,7 @@ class Job:
             prompt_seconds=first_token_at - self._arrived,
             completion_seconds=now - first_token_at,
             stop_string=self._reply.stop_string,
+            uncut_tokens=self._reply.uncut,
             stop_token=ending,
             dropped_tokens=self._dropped,
             accepted_guesses=self.record.accepted,

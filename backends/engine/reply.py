@@ -73,6 +73,7 @@ class Reply:
         """
         self._may_stop = may_stop
         self.stop_string: str | None = None  # the one that ended the reply
+        self.uncut: tuple[Token, ...] = ()  # the last tokens, as they were before it was cut out
         self._tokenizer = tokenizer
         self._first_stream = partial(TextStream, tokenizer, request.starts_text, skip=healed)
         self._stream = self._first_stream()
@@ -92,7 +93,7 @@ class Reply:
         if bans and not (stop and stop.end <= bans[0][0]):
             return self._rewind(self._whole_tokens(bans[0][1]))
         if stop:
-            self.stop_string = text[stop.start : stop.end]
+            self.stop_string, self.uncut = text[stop.start : stop.end], tuple(self._held)
             return self._cut(stop.start, stop.first_byte)
         count = self._certain_tokens(len(self._held))
         # A held token may yet be taken back, so it cannot vouch for the text before it.
