@@ -27,6 +27,15 @@ network:
   # The API dialects to serve: oai, kobold, or both.
   api_servers: [oai]
 
+  # The largest request body that is read.
+  max_body_mib: 32.0
+
+  # How many replies may wait for their turn. Beyond that, a request gets a 429.
+  max_waiting_requests: 1024
+
+  # How long running replies may go on after Ctrl-C or SIGTERM.
+  drain_seconds: 10.0
+
 logging:
   # Log each prompt as the model gets it.
   log_prompt: false
@@ -63,6 +72,9 @@ model:
   # Free the model's memory after this long without a request; the next request loads it again. 0 is
   # never.
   idle_unload_seconds: 0.0
+
+  # Restart the model if it has work and shows no sign of life for this long. 0 is never.
+  hang_seconds: 120.0
 
   # TabbyAPI's choice of inference library.
   # No effect: Tortie's own engine runs the model.

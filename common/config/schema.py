@@ -54,6 +54,12 @@ class NetworkConfig(Section):
     """Add the Python traceback to the reply when a request fails inside the server."""
     api_servers: Dialects = ["oai"]
     """The API dialects to serve: oai, kobold, or both."""
+    max_body_mib: PositiveFloat = 32
+    """The largest request body that is read."""
+    max_waiting_requests: PositiveInt = 1024
+    """How many replies may wait for their turn. Beyond that, a request gets a 429."""
+    drain_seconds: NonNegativeFloat = 10
+    """How long running replies may go on after Ctrl-C or SIGTERM."""
 
 
 class LoggingConfig(Section):
@@ -86,6 +92,8 @@ class ModelChoice(Section):
     idle_unload_seconds: NonNegativeFloat = 0
     """Free the model's memory after this long without a request; the next request loads it again.
     0 is never."""
+    hang_seconds: NonNegativeFloat = 120
+    """Restart the model if it has work and shows no sign of life for this long. 0 is never."""
 
     def listed_dummies(self) -> list[str]:
         return self.dummy_model_names if self.use_dummy_models else []
