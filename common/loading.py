@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from common.chat_settings import ChatSettings
+
 KernelChoice = Literal["auto", "cuda", "exllamav2", "torch"]
 CacheMode = Literal["FP16", "Q8", "Q6", "Q4"]
 Quantisation = Literal["int8", "fp8", "nf4", "fp4"]
@@ -50,6 +52,7 @@ class LoadOptions:
     quantize: Quantisation | None = None  # applied to an unquantised model as it loads
     adapter_slots: int = 8  # how many adapters the worker can hold at once
     adapter_reserve: int = 0  # bytes that the memory plan keeps for them
+    chat: ChatSettings = ChatSettings()  # noqa: RUF009 (it is immutable)
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,10 @@ class ModelSetup(NamedTuple):
 
     options: LoadOptions
     prompt_template: str | None
-    chat: ChatSettings = ChatSettings()
+
+    @property
+    def chat(self) -> ChatSettings:
+        return self.options.chat
 
 
 def setup_at_start(config: Config, name: str) -> ModelSetup:
@@ -47,7 +50,7 @@ def _setup(
         {key: values[key] for key in values if values[key] != configured.get(key)}
     )
     settings = LoadSettings.model_validate(values)
-    return ModelSetup(_options(folder, settings, config), settings.prompt_template, _chat(settings))
+    return ModelSetup(_options(folder, settings, config), settings.prompt_template)
 
 
 def _chat(settings: LoadSettings) -> ChatSettings:
@@ -88,6 +91,7 @@ def _options(folder: Path, settings: LoadSettings, config: Config) -> LoadOption
         quantize="int8" if settings.quantize == "eetq" else settings.quantize,
         adapter_slots=config.lora.max_loaded_loras,
         adapter_reserve=int(config.lora.lora_reserve * 2**20),
+        chat=_chat(settings),
     )
 
 

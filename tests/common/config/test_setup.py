@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from common.config import Config
 from common.config.schema import DraftSettings, ModelSettings
-from common.config.setup import ModelSetup, setup_at_start, setup_on_request
+from common.config.setup import setup_at_start, setup_on_request
 from common.errors import ConfigError, LoadError
 from common.loading import DraftOptions, LoadOptions, Speculation
 
@@ -26,12 +26,11 @@ def test_load_options_carry_the_settings():
     same |= {"kernel": "torch", "rolling_context": False, "rope_scale": 2, "rope_alpha": 2.5}
     same |= {"gpu_split": (20, 24), "gpu_split_auto": False, "autosplit_reserve": (1, 2)}
     config = Config(model=same | {"prompt_template": "x"}, developer={"unsafe_launch": True})
-    expected = LoadOptions(FOLDER, unsafe_launch=True, **same)
-    assert setup_at_start(config, "a") == ModelSetup(expected, "x")
+    assert setup_at_start(config, "a") == (LoadOptions(FOLDER, unsafe_launch=True, **same), "x")
 
     # A request's load takes from the config only what TabbyAPI has no key for.
     expected = LoadOptions(FOLDER, unsafe_launch=True, kernel="torch", rolling_context=False)
-    assert setup_on_request(config, "a", ModelSettings()) == ModelSetup(expected, None)
+    assert setup_on_request(config, "a", ModelSettings()) == (expected, None)
 
 
 def test_auto_and_minus_one_undo_the_folders_values():
