@@ -17,7 +17,7 @@ from backends.exl2.kernels.matrices import KernelUnavailable, MatrixKernel
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from backends.exl2.kernels.torch_ops import TorchOps
 from common.errors import LoadError
-from common.loading import LoadOptions
+from common.loading import KernelChoice, LoadOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,50 +31,69 @@ class Kernels:
 
 
 def choose_kernels(device: torch.device, model: Blueprint, options: LoadOptions) -> Kernels:
-    # FP16 on every GPU, also for BF16 weights: Turing has no BF16.
-    dtype = torch.float32 if device.type == "cpu" else torch.float16
-    fallback = TorchKernel(device, dtype)
     matrices = [matrix for layer in model.weights.layers for matrix in layer.matrices]
-    largest = max(matrix.rows * matrix.columns for matrix in matrices)
-    launcher: Callable[[], Launcher] = cache(lambda: open_launcher(device))
-    candidates: dict[str, Callable[[], MatrixKernel]] = {
-        "cuda": lambda: CudaKernel(launcher()),
-        "exllamav2": lambda: Exllamav2Kernel(device, options.unsafe_launch, largest),
-        "torch": lambda: fallback,
-    }
-    names: list[str]
-    if options.kernel != "auto":
-        names, reasons = [options.kernel], ["model.kernel asks for it"]
-    elif device.type == "cpu":
-        names, reasons = ["torch"], ["there is no GPU"]
-    elif all(isinstance(matrix, DenseMatrix) for matrix in matrices):
-        names, reasons = ["torch"], ["the model is not quantised"]
-    else:
-        names, reasons = list(candidates), []
-
-    for name in names:
-        try:
-            preferred = candidates[name]()
-            break
-        except KernelUnavailable as reason:
-            if name == options.kernel:
-                raise LoadError(
-                    f"model.kernel is {name}, which cannot run on {device}: {reason}. With "
-                    "model.kernel: auto, the fastest kernel that works is used."
-                ) from None
-            reasons.append(f"not {name}: {reason}")
-
-    ops = TorchOps(device, dtype)
-    if device.type != "cpu" and options.kernel != "torch":
-        try:
-            ops = CudaOps(launcher(), model.shape, model.weights.layers[0].qk_norm is not None)
-        except KernelUnavailable as reason:
-            reasons.append(f"no cuda attention: {reason}")
+    chooser = KernelChooser(device, options.kernel, options.unsafe_launch)
+    preferred = chooser.for_matrices(
+        largest=max(matrix.rows * matrix.columns for matrix in matrices),
+        is_quantised=not all(isinstance(matrix, DenseMatrix) for matrix in matrices),
+    )
+    ops = chooser.for_attention(model)
     logger.info(
         "Kernels on {}: {} for matrices, {} for attention ({}).",
         device,
         preferred.name,
         ops.name,
-        "; ".join(reasons) or "the fastest, and they suit this card",
+        chooser.reasons,
     )
-    return Kernels(ops, preferred, fallback)
+    return Kernels(ops, preferred, chooser.fallback)
+
+
+class KernelChooser:
+    """Keeps the reasons for what it chooses."""
+
+    def __init__(self, device: torch.device, asked: KernelChoice, unsafe_launch: bool) -> None:
+        self._device, self._asked, self._unsafe_launch = device, asked, unsafe_launch
+        # FP16 on every GPU, also for BF16 weights: Turing has no BF16.
+        self._dtype = torch.float32 if device.type == "cpu" else torch.float16
+        self._launcher: Callable[[], Launcher] = cache(lambda: open_launcher(device))
+        self._reasons: list[str] = []
+        self.fallback = TorchKernel(device, self._dtype)
+
+    @property
+    def reasons(self) -> str:
+        return "; ".join(self._reasons) or "the fastest, and they suit this card"
+
+    def for_matrices(self, largest: int = 1, is_quantised: bool = True) -> MatrixKernel:
+        """`largest` counts a matrix's weights. Raises LoadError if the one asked for cannot run."""
+        candidates: dict[str, Callable[[], MatrixKernel]] = {
+            "cuda": lambda: CudaKernel(self._launcher()),
+            "exllamav2": lambda: Exllamav2Kernel(self._device, self._unsafe_launch, largest),
+        }
+        if self._asked != "auto":
+            self._reasons.append("model.kernel asks for it")
+            candidates = {name: make for name, make in candidates.items() if name == self._asked}
+        elif self._device.type == "cpu" or not is_quantised:
+            on_cpu = self._device.type == "cpu"
+            self._reasons.append("there is no GPU" if on_cpu else "the model is not quantised")
+            return self.fallback
+
+        for name, make in candidates.items():
+            try:
+                return make()
+            except KernelUnavailable as reason:
+                if name == self._asked:
+                    raise LoadError(
+                        f"model.kernel is {name}, which cannot run on {self._device}: {reason}. "
+                        "With model.kernel: auto, the fastest kernel that works is used."
+                    ) from None
+                self._reasons.append(f"not {name}: {reason}")
+        return self.fallback
+
+    def for_attention(self, model: Blueprint) -> TorchOps:
+        if self._device.type != "cpu" and self._asked != "torch":
+            normed_heads = model.weights.layers[0].qk_norm is not None
+            try:
+                return CudaOps(self._launcher(), model.shape, normed_heads)
+            except KernelUnavailable as reason:
+                self._reasons.append(f"no cuda attention: {reason}")
+        return TorchOps(self._device, self._dtype)
