@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -19,7 +20,10 @@ def emulator_folder(tmp_path_factory):
         pytest.skip("the kernel emulator needs Linux and g++")
     if int(subprocess.check_output(["g++", "-dumpversion"]).split(b".")[0]) < 12:
         pytest.skip("the kernel emulator needs g++ 12 or newer")
-    return tmp_path_factory.mktemp("emulator")
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "emulator"
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

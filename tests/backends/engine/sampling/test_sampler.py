@@ -33,7 +33,10 @@ def device(request):
     launcher = request.getfixturevalue(
         "gpu_launcher" if request.param == "GPU" else "emulated_turing"
     )
-    return launcher.device, sampling_kernels(launcher)
+    kernels = sampling_kernels(launcher)
+    if request.param == "emulated":  # listing every token takes it seconds; see test_cuda_ops.py
+        kernels = kernels._replace(score=SamplingKernels().score)
+    return launcher.device, kernels
 
 
 def row_of(history=(), key=0, fields=None, **settings):

@@ -1,5 +1,6 @@
 """Whole models in each format, against the same weights decoded and run unquantised."""
 
+import gc
 import itertools
 import json
 import shutil
@@ -39,6 +40,8 @@ def difference(folder, twin, setup=CPU, ids=IDS):
 
 
 def continuation(options, device="cpu"):
+    if device != "cpu":  # an earlier model's memory must not come free while this one is weighed
+        gc.collect()
     runner, info, _ = load(options, devices=[torch.device(device)])
     prompt = tiny_tokenizer().encode("The capital of France is")
     request = GenerationRequest(prompt, SamplerSettings(temperature=0), 2)

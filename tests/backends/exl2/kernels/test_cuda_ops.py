@@ -249,16 +249,18 @@ def test_the_draw_picks_the_tokens_that_its_twin_picks(launcher, vocabulary):
     assert [token == NO_TOKEN for token in found.tolist()] == [True] * 3 + [False] * 45
 
 
-@pytest.mark.parametrize("vocabulary", [50, 40011])
-def test_scores_match(launcher, vocabulary):
+@pytest.mark.parametrize(("vocabulary", "listed"), [(50, 20), (300, 300), (40011, 20)])
+def test_scores_match(launcher, vocabulary, listed):
     ops, logits = CudaOps(launcher, shape_of()), torch.randn(3, vocabulary + 5) * 4
     logits[1, ::1024] += 30  # all of the likeliest in one thread's share
     logits[2, 7:] = -torch.inf
     chosen = torch.tensor([3, 0, 9], dtype=torch.int32)
 
     def scores(ops):
-        table = ops.sampling.score(logits.to(ops.device)[:, :vocabulary], chosen.to(ops.device), 20)
-        return Scores(table, [20] * 3).wait()
+        table = ops.sampling.score(
+            logits.to(ops.device)[:, :vocabulary], chosen.to(ops.device), listed
+        )
+        return Scores(table, [listed] * 3).wait()
 
     for ours, twins in zip(scores(ops), scores(TWIN), strict=True):
         assert ours.logprob == pytest.approx(twins.logprob, abs=2e-5)

@@ -10,12 +10,13 @@ from functools import cache
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from backends.exl2.kernels.cuda.compiler import SOURCES
 from backends.exl2.kernels.cuda.launcher import c_value
 
 FLAGS = [
-    *("-std=c++20", "-O1", "-march=native", "-shared", "-fPIC", "-fno-strict-aliasing"),
+    *("-std=c++20", "-O1", "-march=native", "-fPIC", "-fno-strict-aliasing"),
     # A misaligned access is a fault on a GPU.
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
     "-U_FORTIFY_SOURCE",  # which would refuse a longjmp to another stack
@@ -46,13 +47,24 @@ class EmulatedLauncher:
 
 @cache
 def _build(folder, name, defines):
-    path = folder / "-".join([name, *(str(value) for _, value in defines), "kernel.so"])
+    # Reading these headers would take longer than compiling most kernels.
+    headers = _compile(folder / "standard.h", "#include <cmath>\n#include <functional>", ".gch")
     source = (
         f"#include <{name}.cu>\n"
         'extern "C" int launch(const u32* shape, void** arguments) '
         f"{{ return emulator::launch(::{name}, shape, arguments); }}"
     )
-    includes = [f"-I{Path(__file__).parent}", f"-I{SOURCES}"]
-    options = [*FLAGS, *includes, *(f"-D{key}={value}" for key, value in defines)]
-    subprocess.run(["g++", *options, "-xc++", "-", "-o", path], input=source.encode(), check=True)
-    return ctypes.CDLL(str(path))
+    options = ["-shared", "-include", headers.with_suffix(""), f"-I{Path(__file__).parent}"]
+    options += [f"-I{SOURCES}", *(f"-D{key}={value}" for key, value in defines)]
+    path = folder / "-".join([name, *(str(value) for _, value in defines), "kernel.cpp"])
+    return ctypes.CDLL(str(_compile(path, source, ".so", *options)))
+
+
+def _compile(path, source, suffix, *options):
+    """Once, though several processes run the tests."""
+    built = path.with_name(path.name + suffix)
+    with FileLock(f"{path}.lock"):
+        if not built.exists():
+            path.write_text(source, encoding="utf-8")
+            subprocess.run(["g++", *FLAGS, *options, path, "-o", built], check=True)
+    return built
