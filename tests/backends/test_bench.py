@@ -43,6 +43,12 @@ def test_the_limit_reads_the_weights_once_and_each_streams_mean_context():
     assert Work(256, 256, 4096).memory_limit(8, INFO, 3e12) == pytest.approx(8 * 3e12 / step_bytes)
 
 
+def test_the_limit_counts_only_the_experts_that_a_step_reaches():
+    mixture = replace(INFO, weight_bytes=900, expert_bytes=800, expert_share=0.25, cache_bytes=0)
+    assert Work(256, 256, 4096).memory_limit(1, mixture, 3000) == 3000 / (100 + 200)
+    assert Work(256, 256, 4096).memory_limit(2, mixture, 3000) == 2 * 3000 / (100 + 350)
+
+
 def test_the_rate_counts_from_when_every_stream_has_begun():
     arrivals = [(1, 0, 1), (2, 0, 1), (3, 0, 1), (3, 1, 1), (4, 0, 2), (4, 1, 2), (5, 1, 1)]
     assert decoding_rate([Arrival(*arrival) for arrival in arrivals]) == 5 / 2

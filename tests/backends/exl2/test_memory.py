@@ -2,13 +2,18 @@
 
 import gc
 import random
+from dataclasses import replace
+from functools import cache
 
 import pytest
 import torch
 
 from backends.exl2.loader import load
-from backends.exl2.plan import GIB
-from benchmarks.make_model import Shape, write_model
+from backends.exl2.lora.store import NoRoom
+from backends.exl2.lora.weights import LowRank
+from backends.exl2.plan import GIB, MIB
+from benchmarks.make_model import Shape, recipes, write_model
+from common.adapters import AdapterSlot
 from common.generation import GenerationRequest
 from common.loading import DraftOptions, LoadOptions, Speculation
 from common.sampling import SamplerSettings
@@ -30,11 +35,32 @@ EVERY_STAGE = SamplerSettings(
 )
 
 
+# The widths of an 8B model, which decide what a step borrows.
+SHAPES = {
+    "cuda with experts": Shape(layers=2, experts=8),
+    "cuda with GPTQ": Shape(layers=8, uniform="gptq"),
+}
+
+
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """The widths of an 8B model, which decide what a step borrows."""
-    write_model(folder := tmp_path_factory.mktemp("wide"), Shape(layers=8))
-    return folder
+def written(tmp_path_factory):
+    @cache
+    def write(shape):
+        write_model(folder := tmp_path_factory.mktemp("wide"), shape)
+        return folder
+
+    return write
+
+
+def fill_with_adapters(store):
+    shape, weights = store.shape, {}
+    for name, (rows, columns, _) in recipes(Shape()).items():
+        factors = LowRank(torch.randn(64, rows) / 100, torch.randn(columns, 64) / 100)
+        weights |= {(layer, name.partition(".")[2]): factors for layer in range(shape.layers)}
+    with pytest.raises(NoRoom):
+        for slot in range(store.slots):
+            store.load(slot, weights)
+    assert slot >= 3  # each takes 80 MiB
 
 
 @pytest.fixture
@@ -50,18 +76,26 @@ def small_card():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("setup", ["cuda", "exllamav2", "torch", "cuda with a draft"])
-def test_a_full_cache_the_longest_prompt_and_every_sampler_fit(folder, setup, small_card, log):
+@pytest.mark.parametrize(
+    "setup", ["cuda", "exllamav2", "torch", "cuda with a draft", "cuda with adapters", *SHAPES]
+)
+def test_a_full_cache_the_longest_prompt_and_every_sampler_fit(written, setup, small_card, log):
+    folder = written(SHAPES.get(setup, Shape(layers=8)))
     speculation = Speculation(DraftOptions(folder) if "draft" in setup else None, ngram=True)
     options = LoadOptions(folder, 8192, "auto", kernel=setup.split()[0], speculation=speculation)
+    adapter = AdapterSlot(0, b"0") if "adapters" in setup else None
     with torch.inference_mode():
+        options = replace(options, adapter_reserve=256 * MIB if adapter else 0)
+        torch.cuda.empty_cache()
         runner, info, draft = load(options, devices=[torch.device("cuda:0")])
+        if adapter:
+            fill_with_adapters(runner.adapters)
         bench = Bench(runner, info, draft, speculation, Tokenizer(folder))
         chance = random.Random(0)
 
         def request(length, **fields):
             prompt = [chance.randrange(256, 300) for _ in range(length)]
-            return GenerationRequest(prompt, EVERY_STAGE, 6, logprobs=20, **fields)
+            return GenerationRequest(prompt, EVERY_STAGE, 6, logprobs=20, adapter=adapter, **fields)
 
         guided = {"cfg_scale": 2, "negative_prompt": (5,)}
         results = bench.run(request(8186, score_prompt=True), *(request(40) for _ in range(31)))
