@@ -73,7 +73,7 @@ model:
   # never.
   idle_unload_seconds: 0.0
 
-  # Restart the model if it has work and shows no sign of life for this long. 0 is never.
+  # Restart the model if its process shows no sign of life for this long. 0 is never.
   hang_seconds: 120.0
 
   # TabbyAPI's choice of inference library.

@@ -93,7 +93,7 @@ class ModelChoice(Section):
     """Free the model's memory after this long without a request; the next request loads it again.
     0 is never."""
     hang_seconds: NonNegativeFloat = 120
-    """Restart the model if it has work and shows no sign of life for this long. 0 is never."""
+    """Restart the model if its process shows no sign of life for this long. 0 is never."""
 
     def listed_dummies(self) -> list[str]:
         return self.dummy_model_names if self.use_dummy_models else []
