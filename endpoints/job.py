@@ -1,6 +1,5 @@
 """One HTTP request's work in the engine, whatever its dialect: its events, usage and log line."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import fields
@@ -11,9 +10,10 @@ from loguru import logger
 
 from backends.model import Model
 from common.config.schema import LoggingConfig
-from common.errors import GenerationError, RequestError
+from common.errors import RequestError, TortieError
 from common.generation import Event, Finish, GenerationRequest, Token
 from endpoints.errors import Json, describe
+from endpoints.monitoring.meter import current_meter, rate
 
 
 class Usage(NamedTuple):
@@ -53,6 +53,9 @@ class Job:
         except RequestError as error:
             error.param = prompt_field if error.param == "prompt" else error.param
             raise
+        self._prompt_tokens = sum(len(group[0].prompt) for group in samples)
+        self._meter = current_meter()
+        self._meter.begin(job_id, self._prompt_tokens)
 
     def log_start(self, settings: LoggingConfig) -> None:
         for first, *_ in self._samples if settings.log_prompt else ():
@@ -69,33 +72,16 @@ class Job:
         try:
             async with aclosing(self.model.generate(self.requests)) as batches:
                 async for batch in batches:
+                    self._meter.count(batch)
                     for event in batch:
                         if event.finish:
                             self._finishes[event.choice] = event.finish
+                    if len(self._finishes) == len(self.requests):
+                        self._log_finish()
                     yield batch
-        except GenerationError as error:
-            logger.error("{} failed: {}", self.id, error)
+        except TortieError as error:
+            self._meter.end_with(describe(error, False).status, error)
             raise
-        except RequestError as error:
-            logger.info("{} refused: {}", self.id, error)
-            raise
-        except (asyncio.CancelledError, GeneratorExit):
-            logger.info("{} cancelled", self.id)
-            raise
-        usage = self.usage()
-        if usage.dropped_tokens:
-            logger.warning("{} dropped its first {} prompt tokens", self.id, usage.dropped_tokens)
-        guesses = usage.accepted_guesses + usage.rejected_guesses
-        logger.info(
-            "{} finished: {} prompt tokens ({} cached) in {:.2f} s, {} new at {:.1f} a second{}",
-            self.id,
-            usage.prompt_tokens,
-            usage.cached_tokens,
-            usage.prompt_seconds,
-            usage.completion_tokens,
-            usage.completion_rate,
-            f", {usage.accepted_guesses} of {guesses} guesses accepted" if guesses else "",
-        )
 
     async def results(self) -> list[Event]:
         """Each choice's whole reply, as a single event."""
@@ -111,14 +97,16 @@ class Job:
 
     def report(self, error: Exception, send_tracebacks: bool) -> Json:
         """For a failure after a stream's status has gone, when the stream must carry the news."""
-        if not isinstance(error, GenerationError | RequestError):
-            logger.opt(exception=error).error("{} failed", self.id)
-        return describe(error, send_tracebacks).body()
+        if not isinstance(error, TortieError):
+            logger.opt(exception=error).error("{} met an internal error", self.id)
+        failure = describe(error, send_tracebacks)
+        self._meter.end_with(failure.status, failure.message)
+        return failure.body()
 
     def usage(self) -> Usage:
         """Once every choice has finished. A prompt counts once, however many samples it has."""
         finishes = [self._finishes[choice] for choice in range(len(self.requests))]
-        prompt = sum(len(group[0].prompt) for group in self._samples)
+        prompt = self._prompt_tokens
         # Later samples find their sibling's work in the cache, which saved this job nothing.
         hits = (finish.cached_tokens for finish in finishes)
         cached = sum(min(islice(hits, len(group))) for group in self._samples)
@@ -134,12 +122,25 @@ class Job:
             completion,
             prompt_seconds,
             completion_seconds,
-            prompt_rate=_rate(prompt - cached - dropped, prompt_seconds),
-            completion_rate=_rate(completion - len(finishes), completion_seconds),
+            prompt_rate=rate(prompt - cached - dropped, prompt_seconds),
+            completion_rate=rate(completion - len(finishes), completion_seconds),
             accepted_guesses=sum(finish.accepted_guesses for finish in finishes),
             rejected_guesses=sum(finish.rejected_guesses for finish in finishes),
             reasoning_tokens=sum(finish.reasoning_tokens for finish in finishes),
         )
+
+    def _log_finish(self) -> None:
+        usage = self.usage()
+        if usage.dropped_tokens:
+            logger.warning("{} dropped its first {} prompt tokens", self.id, usage.dropped_tokens)
+        summary = (
+            f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached) in "
+            f"{usage.prompt_seconds:.2f} s, {usage.completion_tokens} new at "
+            f"{usage.completion_rate:.1f} a second"
+        )
+        if guesses := usage.accepted_guesses + usage.rejected_guesses:
+            summary += f", {usage.accepted_guesses} of {guesses} guesses accepted"
+        self._meter.finish(summary, usage.cached_tokens)
 
 
 def text_of(tokens: list[Token]) -> str:
@@ -148,7 +149,3 @@ def text_of(tokens: list[Token]) -> str:
 
 def finish_reason(finish: Finish) -> str:
     return "length" if finish.reason == "length" else "stop"
-
-
-def _rate(tokens: int, seconds: float) -> float:
-    return tokens / seconds if tokens > 0 and seconds > 0 else 0.0

@@ -1,0 +1,47 @@
+"""The model and its engine at one moment, whatever state they are in."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from common.errors import GenerationError
+from common.loading import EngineStats
+from endpoints.slot import ModelSlot
+
+_PATIENCE_SECONDS = 1  # the worker answers between two steps, and a hung one never
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot(Collector):
+    is_ready: bool
+    restarts: int
+    engine: EngineStats | None  # None without a worker, or if it is slow to answer
+
+    @classmethod
+    async def of(cls, slot: ModelSlot) -> Self:
+        """It neither waits for a load nor wakes an idle model."""
+        engine = None
+        with suppress(GenerationError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                engine = await slot.require().model.stats()
+        is_ready = slot.served is not None and not slot.asleep and slot.failure is None
+        return cls(is_ready, slot.restarts, engine)
+
+    def collect(self) -> Iterator[Metric]:
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        yield gauge("tortie_model_ready", "1 while a model is in memory.", self.is_ready)
+        yield counter("tortie_worker_restarts", "Restarts after a fault.", self.restarts)
+        if engine := self.engine:
+            yield gauge("tortie_replies_running", "Replies being generated.", engine.running)
+            yield gauge("tortie_replies_waiting", "Replies in the queue.", engine.waiting)
+            yield gauge("tortie_cache_pages", "Pages in the cache.", engine.pages)
+            held = engine.pages - engine.free_pages
+            yield gauge("tortie_cache_used_pages", "Pages that replies hold.", held)
+            yield counter(
+                "tortie_preemptions", "Replies put back for lack of pages.", engine.preemptions
+            )

@@ -1,0 +1,49 @@
+"""Serves the page. Its files hold no secret, so they need no key."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from endpoints.admin.service import home
+
+router = APIRouter(include_in_schema=False)
+
+_FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+# Not `mimetypes`: Windows's registry often calls a script plain text, which no browser will run.
+_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_POLICY = (
+    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'"),
+    *("connect-src 'self'", "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"),
+    *("require-trusted-types-for 'script'", "trusted-types 'none'"),  # no string becomes markup
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # or an upgrade would mix old modules with new
+}
+
+
+@router.get("/")
+async def page(request: Request) -> Response:
+    """The page for a browser, and the way to the API's reference for any other client."""
+    is_browser = "text/html" in request.headers.get("accept", "")
+    response = _file(_FILES["index.html"]) if is_browser else await home()
+    response.headers["Vary"] = "Accept"
+    return response
+
+
+@router.get("/web/{name}")
+async def asset(name: str) -> Response:
+    path = _FILES.get(name)
+    if path is None or path.suffix not in _TYPES:
+        raise HTTPException(404)
+    return _file(path)
+
+
+def _file(path: Path) -> Response:
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])

@@ -1,0 +1,31 @@
+// Making and finding elements. A string given here is always text, never markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** Leaves equal text alone, which a screen reader would otherwise announce at every poll. */
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+/** Keeps the choice if it is still there. `options` are [value, label] pairs. */
+export function setOptions(select, options) {
+  const present = [...select.options].map((option) => [option.value, option.textContent]);
+  if (JSON.stringify(present) === JSON.stringify(options)) return;
+  const chosen = select.value;
+  select.replaceChildren(
+    ...options.map(([value, label]) => new Option(label, value, false, value === chosen)),
+  );
+}
+
+/** Makes a change, and keeps the end in view unless the reader has scrolled away from it. */
+export function followingEnd(scroller, change) {
+  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+  change();
+  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+}

@@ -1,0 +1,18 @@
+// Figures as people read them.
+
+export const number = (value, digits = 0) =>
+  value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
+
+export function bytes(count) {
+  return count < 2 ** 30 ? `${number(count / 2 ** 20, 1)} MiB` : `${number(count / 2 ** 30, 1)} GiB`;
+}
+
+export function percent(logprob) {
+  const share = 100 * Math.exp(logprob);
+  return share < 0.01 ? "<0.01%" : `${number(share, share < 1 ? 2 : 1)}%`;
+}
+
+export function usageLine({ completion_tokens: tokens, completion_tokens_per_sec: speed }) {
+  const count = `${number(tokens)} ${tokens === 1 ? "token" : "tokens"}`;
+  return speed ? `${count} at ${number(speed)} a second` : count;
+}

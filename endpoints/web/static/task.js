@@ -1,0 +1,66 @@
+// A form's one piece of long work: its button, its progress bar and its error.
+
+import { refresh } from "./status.js";
+
+export class Task {
+  #controller = null;
+
+  /** While the work runs, the form's button stops it, unless `canStop` is false. */
+  constructor(form, onSubmit, { canStop = true } = {}) {
+    this.canStop = canStop;
+    this.button = form.querySelector("[type=submit]");
+    this.problem = form.querySelector(".problem");
+    this.bar = form.querySelector("progress");
+    this.note = form.querySelector("[role=status]");
+    this.button.addEventListener("click", (event) => {
+      if (!this.isRunning) return;
+      event.preventDefault();
+      // Neither a double click nor Enter in one of the fields means Stop.
+      const isMeant = event.detail === 1 || (!event.detail && document.activeElement === this.button);
+      if (canStop && isMeant) this.stop();
+    });
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      if (!this.isRunning) onSubmit();
+    });
+    form.addEventListener("keydown", ({ key }) => key === "Escape" && canStop && this.stop());
+  }
+
+  get isRunning() {
+    return this.#controller !== null;
+  }
+
+  stop() {
+    this.#controller?.abort();
+  }
+
+  /** `work` gets the signal that stops it. Returns "done", "stopped" or "failed". */
+  async run(work) {
+    const { signal } = (this.#controller = new AbortController());
+    const label = this.button.textContent;
+    this.problem.textContent = "";
+    if (this.canStop) this.button.textContent = "Stop";
+    else this.button.ariaDisabled = "true"; // `disabled` would drop the keyboard's focus
+    this.bar?.removeAttribute("value");
+    this.bar?.toggleAttribute("hidden", false);
+    try {
+      await work(signal);
+      return "done";
+    } catch (error) {
+      if (signal.aborted) return "stopped";
+      this.problem.textContent = error.message;
+      if (error.status === 401) refresh(); // which asks for a key, if this one has gone
+      return "failed";
+    } finally {
+      this.#controller = null;
+      Object.assign(this.button, { textContent: label, ariaDisabled: null });
+      this.bar?.toggleAttribute("hidden", true);
+    }
+  }
+}
+
+/** The form's filled fields. The server chooses for the empty ones. */
+export function filledFields(form) {
+  const fields = [...new FormData(form)].map(([name, value]) => [name, value.trim()]);
+  return Object.fromEntries(fields.filter(([, value]) => value));
+}
