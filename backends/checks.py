@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from backends.engine.constraints.phases import Phases
 from backends.engine.pages import PAGE_SIZE, pages_for
 from backends.engine.rolling import rolled
-from common.alphabet import bytes_alphabet
 from common.errors import RequestError
 from common.generation import GenerationRequest
 from common.loading import ModelInfo
@@ -19,7 +18,7 @@ def check_prefix(request: GenerationRequest) -> None:
     phases = Phases(request)
     held = phases.read(phases.first, request.reply_prefix.encode()).held
     if request.grammar and held:
-        request.grammar.matcher(bytes_alphabet(), held)
+        request.grammar.check_prefix(held)
 
 
 @dataclass(frozen=True, slots=True)

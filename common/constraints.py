@@ -1,6 +1,6 @@
 """What a reply can be held to: a grammar, and a block of reasoning before it.
 
-The builders compile what they are given, which can take a second: call them in a thread. Each
+The builders compile what they are given, which can take seconds: call them in a thread. Each
 raises RequestError, naming `field` and the cause, for what cannot be enforced.
 """
 
@@ -17,6 +17,8 @@ from llguidance import LLMatcher, LLParserLimits, regex_to_lark
 from common.alphabet import Alphabet, bytes_alphabet
 from common.errors import RequestError
 from common.gbnf import lark_from_gbnf
+from common.grammar_checks import run_check, time_limit
+from common.limits import LONGEST_GRAMMAR
 
 Schema = Mapping[str, Any] | bool
 
@@ -88,6 +90,10 @@ class Grammar:
             )
         return matcher
 
+    def check_prefix(self, prefix: bytes) -> None:
+        """As `matcher`, for a grammar that is only judged, and within a time limit."""
+        run_check(self.field, _try_prefix, self, prefix)
+
     def _source(self, control_ids: Mapping[bytes, int]) -> str:
         def or_token(text: str, before: str = "") -> str:
             token = control_ids.get(text.encode())
@@ -144,7 +150,9 @@ def lark_grammar(
         tuple(triggers),
         tuple(first_triggers),
     )
-    _try_out(grammar)
+    if len(grammar.lark) > LONGEST_GRAMMAR:
+        raise _refusal(field, f"it has more than {LONGEST_GRAMMAR} characters.")
+    run_check(field, _try_out, grammar)
     return grammar
 
 
@@ -164,11 +172,12 @@ def regex_grammar(pattern: str, field: str) -> Grammar:
 def text_grammar(text: str, field: str) -> Grammar:
     """From a user's GBNF or Lark."""
     text = text.removeprefix("\ufeff")
-    try:
-        lark = text if _IS_LARK.search(text) else lark_from_gbnf(text)
-    except ValueError as error:
-        raise _refusal(field, str(error)) from None
-    return lark_grammar(lark, field)
+    with time_limit(field):
+        try:
+            lark = text if _IS_LARK.search(text) else run_check(field, lark_from_gbnf, text)
+        except ValueError as error:
+            raise _refusal(field, str(error)) from None
+        return lark_grammar(lark, field)
 
 
 def cause_of(error: str) -> str:
@@ -205,6 +214,10 @@ def _try_out(grammar: Grammar) -> None:
     if matcher.is_error():
         error = matcher.get_error()
         raise _refusal(grammar.field, "no text matches it." if "NoExtension" in error else error)
+
+
+def _try_prefix(grammar: Grammar, prefix: bytes) -> None:
+    grammar.matcher(bytes_alphabet(), prefix)
 
 
 def _refusal(field: str, error: str) -> RequestError:

@@ -1,20 +1,15 @@
 """Chat templates: finding a model's own, and rendering it as Transformers would."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-from jinja2.exceptions import SecurityError
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Assign, Const, Name, Node, Scope, Template
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.nodes import Assign, Const, Name, Template
 from loguru import logger
 
+from common import template_sandbox as sandbox
 from common.errors import LoadError, RequestError
 from common.model_files import read_json, read_text
 
@@ -34,8 +29,8 @@ class ChatTemplate:
         self.source = source
         self.tool_source = tool_source or source
         try:
-            self._plain = _SANDBOX.from_string(source)
-            self._with_tools = _SANDBOX.from_string(tool_source) if tool_source else self._plain
+            self._plain = sandbox.compile_template(source)
+            self._with_tools = sandbox.compile_template(tool_source) if tool_source else self._plain
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(f"Chat template {name}, line {error.lineno}: {error.message}") from None
 
@@ -57,19 +52,17 @@ class ChatTemplate:
 
     @cached_property
     def _tool_tree(self) -> Template:
-        return _SANDBOX.parse(self.tool_source)
+        return sandbox.parse(self.tool_source)
 
     def render(self, variables: Mapping[str, Any]) -> Rendered:
         template = self._with_tools if variables.get("tools") else self._plain
         try:
-            # A module is the rendered text together with the template's top-level variables.
-            module = template.make_module({"tools": None, "documents": None, **variables})
-            text = str(module)
+            text, exported = sandbox.run(template, {"tools": None, "documents": None, **variables})
             text.encode()  # Jinja's escapes can spell half a surrogate pair
         except Exception as error:  # a template is foreign code, and may raise anything
             message = f"The chat template refused the conversation: {error}"
             raise RequestError(message, param="messages") from error
-        stops = getattr(module, "stop_strings", [])
+        stops = exported.get("stop_strings", [])
         stops = stops if isinstance(stops, list | tuple) else [stops]
         return Rendered(text, [stop for stop in stops if isinstance(stop, str | int)])
 
@@ -166,47 +159,3 @@ def _from_json(path: Path, name: str | None = None) -> ChatTemplate | None:
         return ChatTemplate(name, sources[name]) if name in sources else None
     name = "default" if "default" in sources else next(iter(sources))
     return ChatTemplate(name, sources[name], sources.get("tool_use"))
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. It renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it on the instance)
-
-    def parse(self, parser: Parser) -> Node:
-        line = next(parser.stream).lineno
-        return Scope(parser.parse_statements(("name:endgeneration",), True), lineno=line)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def __init__(self) -> None:
-        extensions = [loopcontrols, _GenerationTag]
-        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
-        self.filters["tojson"] = _to_json
-        self.globals["raise_exception"] = _raise_exception
-        self.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-
-    def unsafe_undefined(self, obj: Any, attribute: str) -> jinja2.Undefined:
-        if attribute.startswith("_"):  # Jinja would print nothing and carry on
-            raise SecurityError(f"access to attribute {attribute!r} is unsafe")
-        return super().unsafe_undefined(obj, attribute)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-_SANDBOX = _Sandbox()

@@ -2,7 +2,9 @@
 
 import codecs
 import copy
+import threading
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -17,6 +19,8 @@ from common.vocabulary import read_vocabulary
 
 _SPECIAL_TOKEN_NAMES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# The library needs over a hundred bytes for each character, so texts this long take turns.
+_LONG_TEXT, _LONG_TEXT_TURN = 1_000_000, threading.Lock()
 
 
 class Tokenizer:
@@ -78,7 +82,8 @@ class Tokenizer:
         second one. Without `special`, the names of special tokens are ordinary text."""
         inner = self._inner if special else self._literal
         # Only the batch calls release the GIL.
-        ids: list[int] = inner.encode_batch_fast([text])[0].ids
+        with _turn_for(text):
+            ids: list[int] = inner.encode_batch_fast([text])[0].ids
         return self._missing_bos(ids, add_bos) + ids
 
     def split(self, text: str, add_bos: bool | None = None) -> tuple[list[int], list[str]]:
@@ -87,7 +92,8 @@ class Tokenizer:
         The pieces join to exactly `text`, even where the tokenizer normalises it. An added BOS
         has an empty piece.
         """
-        encoding = self._inner.encode_batch([text])[0]
+        with _turn_for(text):
+            encoding = self._inner.encode_batch([text])[0]
         ids: list[int] = encoding.ids
         # The tokens of a split character overlap, and the last of them gets it.
         ends = [min(end, start) for (_, end), (start, _) in pairwise(encoding.offsets)]
@@ -158,6 +164,10 @@ class TextStream:
     def pending(self) -> bool:
         """Whether the bytes of an unfinished character are held."""
         return bool(self._decoder.getstate()[0])
+
+
+def _turn_for(text: str) -> AbstractContextManager[object]:
+    return _LONG_TEXT_TURN if len(text) >= _LONG_TEXT else nullcontext()
 
 
 def _content(token: object) -> str:

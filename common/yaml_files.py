@@ -9,9 +9,10 @@ import yaml
 from common.errors import ConfigError
 
 
-def compose(path: Path) -> yaml.Node | None:
+def compose(path: Path, data: bytes | None = None) -> yaml.Node | None:
+    """`data` is the file's content, if that has been read already."""
     try:
-        data = path.read_bytes()
+        data = path.read_bytes() if data is None else data
     except OSError as error:
         raise ConfigError(f"Cannot read {path.absolute()}: {error.strerror}.") from error
     if no_break := re.search(rb"(?m)^ *([\w-]+: *)?\xc2\xa0", data):  # YAML takes it for a letter
@@ -29,6 +30,12 @@ def compose(path: Path) -> yaml.Node | None:
         ) from None
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_describe(error, path)) from None
+    except (
+        RecursionError,
+        ValueError,
+        OverflowError,
+    ):  # the last two from an escape like \Uffffffff
+        raise ConfigError(f"{path}: bad YAML (nested too deeply, or a bad \\U escape).") from None
     return root
 
 

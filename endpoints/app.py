@@ -1,12 +1,15 @@
 """The app: every dialect's routes, around one state."""
 
+import asyncio
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 
 from fastapi import Depends, FastAPI, Request
 from loguru import logger
 
 from common.version import version
+from endpoints import monitoring
 from endpoints.admin import (
     downloads,
     health,
@@ -24,6 +27,7 @@ from endpoints.embeddings import admin as embedding_models
 from endpoints.embeddings import routes as embeddings
 from endpoints.embeddings.slot import EmbeddingSlot
 from endpoints.errors import Failure, handle_errors
+from endpoints.keys import Keys, changed_keys
 from endpoints.kobold import routes as kobold
 from endpoints.lifetime import RequestLifetime
 from endpoints.lorax import routes as lorax
@@ -32,12 +36,15 @@ from endpoints.openai.responses import routes as responses
 from endpoints.openai.responses.store import ResponseStore
 from endpoints.presets import Preset
 from endpoints.state import ServerState
+from endpoints.web import routes as web
 
 _DIALECTS = {"oai": (openai, responses, embeddings, anthropic, lorax), "kobold": (kobold,)}
 _ADMIN = (
     *(embedding_models, models, loading, loras, downloads),
-    *(templates, overrides, service, tokens, health),
+    *(templates, overrides, service, tokens, health, web),
 )
+# Python's default is four more than the cores, which a few slow grammars or downloads would fill.
+_THREADS = 64
 
 
 def create_app(state: ServerState) -> FastAPI:
@@ -45,6 +52,9 @@ def create_app(state: ServerState) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        if state.keys:
+            state.start_task(_follow_key_file(state, state.keys))
         if seconds := state.config.model.idle_unload_seconds:
             state.start_task(state.slot.sleep_when_idle(seconds))
         yield
@@ -64,7 +74,7 @@ def create_app(state: ServerState) -> FastAPI:
         redoc_url=None,
     )
     app.state.server = state
-    app.state.embeddings = EmbeddingSlot(state.config.embeddings)
+    app.state.embeddings = EmbeddingSlot(state.config.embeddings, state.config.model.hang_seconds)
     app.state.responses = ResponseStore()
     app.add_middleware(AlwaysJson)
     app.add_middleware(RequestLifetime)
@@ -76,7 +86,13 @@ def create_app(state: ServerState) -> FastAPI:
             app.include_router(module.router)
     for module in _ADMIN:
         app.include_router(module.router)
+    monitoring.install(app, state)
     return app
+
+
+async def _follow_key_file(state: ServerState, first: Keys) -> None:
+    async for keys in changed_keys(first):
+        state.keys = keys
 
 
 async def _log_request(request: Request) -> None:

@@ -1,8 +1,10 @@
 """How every request body is read: leniently where clients differ, strictly where it matters."""
 
+from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     ConfigDict,
     Field,
@@ -15,8 +17,33 @@ from pydantic import (
 )
 from pydantic_core import PydanticSerializationError, to_json
 
+from common.limits import LONGEST_NAME, LONGEST_TEXT
+
 # Failing fast keeps a union cheap when a long list is tried against the wrong member.
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+Name = Annotated[str, Field(max_length=LONGEST_NAME)]
+
+
+def at_most(items: int | None = None) -> Any:
+    """For a list. It also stops at the first fault: listing them all could take seconds."""
+    return Field(max_length=items, fail_fast=True)
+
+
+def keys_at_most(keys: int) -> WrapValidator:
+    """As `at_most`, for a mapping."""
+
+    def validate(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
+        if not isinstance(value, dict):
+            return handler(value)
+        if len(value) > keys:
+            raise ValueError(f"Input should have at most {keys} keys, not {len(value)}")
+        valid: dict[object, object] = {}
+        items = iter(value.items())
+        while some := dict(islice(items, 1024)):
+            valid |= handler(some)
+        return valid
+
+    return WrapValidator(validate)
 
 
 def expecting(description: str) -> WrapValidator:
@@ -25,17 +52,28 @@ def expecting(description: str) -> WrapValidator:
     def validate(value: object, handler: ValidatorFunctionWrapHandler) -> Any:
         try:
             return handler(value)
-        except ValidationError:
-            raise ValueError(f"Input should be {description}") from None
+        except ValidationError as error:
+            faults = error.errors(include_input=False)
+            limits = (fault["msg"] for fault in faults if fault["type"].endswith("too_long"))
+            raise ValueError(next(limits, f"Input should be {description}")) from None
 
     return WrapValidator(validate)
 
 
+def _check_total_length(texts: Any) -> Any:
+    if (length := sum(map(len, listed(texts)))) > LONGEST_TEXT:
+        raise ValueError(
+            f"Input should have at most {LONGEST_TEXT} characters and ids in all, not {length}"
+        )
+    return texts
+
+
 # One text or several, each a string or token ids.
 TextOrTexts = Annotated[
-    str | TokenIds | list[str | TokenIds],
+    str | TokenIds | Annotated[list[str | TokenIds], at_most()],
     Field(union_mode="left_to_right"),
     expecting("a string, a list of token ids, or a list of either"),
+    AfterValidator(_check_total_length),
 ]
 
 
@@ -49,7 +87,10 @@ class Body(BaseModel):
     """Unknown fields are ignored, and an empty value leaves an optional field unset."""
 
     model_config = ConfigDict(
-        allow_inf_nan=False, protected_namespaces=(), use_attribute_docstrings=True
+        allow_inf_nan=False,
+        str_max_length=LONGEST_TEXT,
+        protected_namespaces=(),
+        use_attribute_docstrings=True,
     )
 
     @model_validator(mode="before")

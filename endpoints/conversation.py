@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
-from pydantic_core import from_json
 
 from common.errors import RequestError
+from common.limits import MOST_MESSAGES
 from common.templates import ChatTemplate, Rendered
+from endpoints.bodies import at_most
 from endpoints.errors import Json
+from endpoints.json_text import parse_embedded
 from endpoints.sampling_values import foreign_ids
 from endpoints.state import ServedModel
 
@@ -49,7 +51,7 @@ class FunctionCall(BaseModel):
     def _parse(cls, arguments: object) -> object:
         """Templates want a mapping. Broken JSON stays text: it is what the model once wrote."""
         try:
-            return from_json(arguments or "{}") if isinstance(arguments, str) else arguments
+            return parse_embedded(arguments or "{}") if isinstance(arguments, str) else arguments
         except ValueError:
             return arguments
 
@@ -65,8 +67,11 @@ class Message(BaseModel):
     content: _Content = ""
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], at_most()] | None = None
     tool_call_id: str | None = None
+
+
+Messages = Annotated[list[Message], at_most(MOST_MESSAGES)]
 
 
 def require_template(served: ServedModel) -> ChatTemplate:

@@ -7,12 +7,14 @@ from pydantic import AliasChoices, Field, model_validator
 from common.constraints import Grammar, json_grammar, regex_grammar, text_grammar
 from common.errors import RequestError
 from common.generation import GenerationRequest
+from common.limits import MOST_CHOICES, MOST_COPIED, MOST_ECHOED
 from common.sampling import SamplerSettings
 from common.tokenizer import Tokenizer
 from endpoints.bodies import Body
 from endpoints.sampling_values import (
-    Bias,
+    Biases,
     Count,
+    GrammarText,
     Ids,
     JsonSchema,
     JsonTexts,
@@ -71,7 +73,7 @@ class SamplerFields(Body):
     """The only ids that may be sampled."""
     banned_strings: Texts = Field([])
     """Text that the reply never holds, in upper or lower case."""
-    logit_bias: dict[int, Bias] = Field({})
+    logit_bias: Biases = Field({})
     """What to add to the logit of each token id."""
 
     temperature: SmallStrength = 1.0
@@ -154,9 +156,9 @@ class SamplerFields(Body):
 
     json_schema: JsonSchema | None = None
     """The reply is one JSON value that fits this schema."""
-    regex_pattern: str | None = None
+    regex_pattern: GrammarText | None = None
     """The whole reply matches this regular expression."""
-    grammar_string: str | None = Field(
+    grammar_string: GrammarText | None = Field(
         None, validation_alias=AliasChoices("grammar_string", "grammar")
     )
     """The whole reply follows this grammar, in GBNF or Lark."""
@@ -169,6 +171,21 @@ class SamplerFields(Body):
             if {low, high} <= self.model_fields_set and least > most > 0:
                 raise RequestError(f"{low}: {least} is above {high}, which is {most}.", low)
         return self
+
+    def check_choices(self, choices: int, echoed: int, field: str) -> None:
+        """Raises RequestError if so many multiply the work too far. `echoed` counts the entries
+        that they give back for their prompts, at worst."""
+        phrases = (*self.stop, *self.banned_strings, *self.dry_sequence_breakers)
+        size = sum(len(phrase) if isinstance(phrase, str) else 1 for phrase in phrases)
+        size += len(self.logit_bias) + len(self.banned_tokens) + len(self.allowed_tokens)
+        for amount, limit, what in (
+            (choices, MOST_CHOICES, "choices (prompts times replies to each)"),
+            (choices * size, MOST_COPIED, "ids and characters of biases, bans and stops"),
+            (echoed, MOST_ECHOED, "echoed characters, ids and alternatives"),
+        ):
+            if amount > limit:
+                message = f"A request may have at most {limit} {what} in all, not {amount}."
+                raise RequestError(message, field)
 
     def request(self, prompt: list[int], tokenizer: Tokenizer) -> GenerationRequest:
         """All that these fields say. A dialect adds what is its own, such as logprobs.

@@ -1,7 +1,7 @@
 """The types of the sampler fields: their bounds, and the odd spellings that front ends use."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import (
     AfterValidator,
@@ -13,10 +13,19 @@ from pydantic import (
     ValidatorFunctionWrapHandler,
     WrapValidator,
 )
-from pydantic_core import PydanticUseDefault, from_json
+from pydantic_core import PydanticUseDefault
 
 from common.config.values import Many
-from endpoints.bodies import expecting
+from common.limits import (
+    LONGEST_GRAMMAR,
+    LONGEST_PHRASE,
+    MOST_BANNED_STRINGS,
+    MOST_ENTRIES,
+    MOST_IDS,
+    MOST_STOPS,
+)
+from endpoints.bodies import at_most, expecting, keys_at_most
+from endpoints.json_text import parse_embedded
 
 # The engine computes in 32 bits, and what one request sends must not overflow a shared batch.
 MAX_COUNT = 2**31 - 1
@@ -49,7 +58,7 @@ def foreign_ids(items: Iterable[str | int], vocab_size: int) -> set[int]:
 
 
 def _split_ids(value: object) -> object:
-    return value.replace(",", " ").split() if isinstance(value, str) else value
+    return value.replace(",", " ").split(maxsplit=MOST_IDS) if isinstance(value, str) else value
 
 
 def _parse_json_list(value: object) -> object:
@@ -57,13 +66,13 @@ def _parse_json_list(value: object) -> object:
     if not isinstance(value, str) or len(text := value.strip()) < 2 or text[0] not in '["':
         return value
     try:
-        return from_json(text if text[0] == "[" else f"[{text}]")
+        return parse_embedded(text if text[0] == "[" else f"[{text}]")
     except ValueError:
         raise ValueError("Input should be a list of strings, or one written as JSON") from None
 
 
 def _parse_json(value: object) -> object:
-    return from_json(value) if isinstance(value, str) else value
+    return parse_embedded(value) if isinstance(value, str) else value
 
 
 def _cap_bias(bias: float) -> float:
@@ -77,11 +86,22 @@ Strength = Annotated[float, Field(ge=0, le=100)]
 SmallStrength = Annotated[float, Field(ge=0, le=10)]
 SignedStrength = Annotated[float, Field(ge=-100, le=100)]
 Bias = Annotated[float, AfterValidator(_cap_bias)]
+Biases = Annotated[dict[int, Bias], keys_at_most(MOST_IDS)]
 Text = Annotated[str, Field(coerce_numbers_to_str=True)]
-Texts = Many[Text]
-JsonTexts = Annotated[Texts, BeforeValidator(_parse_json_list)]
+_, _OR_ONE = get_args(Many)  # apart, since `at_most` must stand next to the list
+_Phrase = Annotated[Text, Field(max_length=LONGEST_PHRASE)]
+Texts = Annotated[list[_Phrase], at_most(MOST_BANNED_STRINGS), _OR_ONE]
+JsonTexts = Annotated[
+    list[_Phrase], at_most(MOST_ENTRIES), _OR_ONE, BeforeValidator(_parse_json_list)
+]
+GrammarText = Annotated[str, Field(max_length=LONGEST_GRAMMAR)]
 JsonSchema = Annotated[
     dict[str, Any], BeforeValidator(_parse_json), expecting("an object, or one written as JSON")
 ]
-Ids = Annotated[Many[int], BeforeValidator(_split_ids)]
-Stops = Annotated[Many[str | StrictInt], expecting("a string, or a list of strings and ids")]
+Ids = Annotated[list[int], at_most(MOST_IDS), _OR_ONE, BeforeValidator(_split_ids)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=LONGEST_PHRASE)] | StrictInt],
+    at_most(MOST_STOPS),
+    _OR_ONE,
+    expecting("a string, or a list of strings and ids"),
+]

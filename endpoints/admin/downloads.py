@@ -2,28 +2,40 @@
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import ConfigDict
+from pydantic import ConfigDict, field_validator
 from sse_starlette import EventSourceResponse
 
 from common.downloads import DownloadSpec, download_in_thread
+from common.limits import LONGEST_NAME, MOST_ENTRIES
 from endpoints.auth import require_admin
 from endpoints.bodies import Body
 from endpoints.errors import blaming
+from endpoints.json_route import JsonRoute
 from endpoints.lifetime import lifetime_of
 from endpoints.progress import ProgressStream
 from endpoints.state import State
 from endpoints.transport import while_connected
 
-router = APIRouter(prefix="/v1", tags=["Models"], dependencies=[Depends(require_admin)])
+router = APIRouter(
+    prefix="/v1", tags=["Models"], dependencies=[Depends(require_admin)], route_class=JsonRoute
+)
 
 
 class DownloadBody(Body, DownloadSpec):
     model_config = ConfigDict(
-        json_schema_extra={"examples": [{"repo_id": "owner/model-exl2", "revision": "4.0bpw"}]}
+        str_max_length=LONGEST_NAME,
+        json_schema_extra={"examples": [{"repo_id": "owner/model-exl2", "revision": "4.0bpw"}]},
     )
 
     stream: bool = False
     """Report the progress as server-sent events."""
+
+    @field_validator("include", "exclude", mode="before")
+    @classmethod
+    def _check_count(cls, patterns: object) -> object:
+        if isinstance(patterns, list) and len(patterns) > MOST_ENTRIES:
+            raise ValueError(f"List should have at most {MOST_ENTRIES} items")
+        return patterns
 
 
 @router.post("/download")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request
 from loguru import logger
@@ -10,17 +11,21 @@ from pydantic import ConfigDict, Field
 from backends.model import Model
 from common.adapters import Adapter, find_adapter, list_adapters
 from common.errors import LoadError, RequestError
+from common.limits import MOST_ADAPTERS
 from endpoints.auth import Caller, require_admin, require_key
-from endpoints.bodies import Body
+from endpoints.bodies import Body, Name, at_most
 from endpoints.cards import card
 from endpoints.errors import Json, blaming
+from endpoints.json_route import JsonRoute
 from endpoints.state import State
 
-router = APIRouter(prefix="/v1", tags=["Adapters"], dependencies=[Depends(require_key)])
+router = APIRouter(
+    prefix="/v1", tags=["Adapters"], dependencies=[Depends(require_key)], route_class=JsonRoute
+)
 
 
 class LoraBody(Body):
-    name: str
+    name: Name
     """A folder in lora_dir."""
     scaling: float = 1.0
 
@@ -30,7 +35,7 @@ class LoadLorasBody(Body):
         json_schema_extra={"examples": [{"loras": [{"name": "pirate", "scaling": 1.0}]}]}
     )
 
-    loras: list[LoraBody] = Field(min_length=1)
+    loras: Annotated[list[LoraBody], at_most(MOST_ADAPTERS)] = Field(min_length=1)
 
 
 @router.get("/loras")

@@ -1,28 +1,34 @@
 """Listing and switching sampler overrides. A running request keeps those that it began with."""
 
 import asyncio
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends
 from pydantic import ConfigDict
 
 from common.config.sources import Setting
 from common.errors import RequestError
+from common.limits import MOST_ENTRIES
 from common.preset_files import PresetEntry, list_presets
 from endpoints.auth import Caller, require_admin
-from endpoints.bodies import Body
+from endpoints.bodies import Body, Name, keys_at_most
 from endpoints.errors import Json, blaming
+from endpoints.json_route import JsonRoute
 from endpoints.presets import Preset
 from endpoints.state import State
 
-router = APIRouter(prefix="/v1/sampling", tags=["Sampler overrides"])
+router = APIRouter(prefix="/v1/sampling", tags=["Sampler overrides"], route_class=JsonRoute)
+
+
+_Rule = Annotated[dict[Name, Any], keys_at_most(MOST_ENTRIES)]
 
 
 class SwitchBody(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"preset": "safe_defaults"}]})
 
-    preset: str | None = None
+    preset: Name | None = None
     """A file in sampler_overrides/, less .yml."""
-    overrides: dict[str, Json] | None = None
+    overrides: Annotated[dict[Name, _Rule], keys_at_most(MOST_ENTRIES)] | None = None
     """Used if there is no `preset`: each field's `override`, `force` and `additive`."""
 
     def read(self) -> Preset:

@@ -9,18 +9,19 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from common.templates import list_templates, named_template
 from endpoints.auth import Caller, require_admin
-from endpoints.bodies import Body
+from endpoints.bodies import Body, Name
 from endpoints.errors import Json, blaming
+from endpoints.json_route import JsonRoute
 from endpoints.state import State
 
-router = APIRouter(prefix="/v1", tags=["Templates"])
+router = APIRouter(prefix="/v1", tags=["Templates"], route_class=JsonRoute)
 
 
 class SwitchBody(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"prompt_template_name": "chatml"}]})
 
     prompt_template_name: Annotated[
-        str, Field(validation_alias=AliasChoices("prompt_template_name", "name"))
+        Name, Field(validation_alias=AliasChoices("prompt_template_name", "name"))
     ]
     """A file in templates/, less .jinja, or one of the model's named templates."""
 

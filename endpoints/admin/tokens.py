@@ -9,22 +9,23 @@ from pydantic import AliasChoices, ConfigDict, Field
 from common.errors import RequestError
 from common.tokenizer import Tokenizer
 from endpoints.auth import require_key
-from endpoints.bodies import Body, TokenIds, expecting
-from endpoints.conversation import Message, render_conversation
+from endpoints.bodies import Body, Name, TokenIds, expecting
+from endpoints.conversation import Messages, render_conversation
 from endpoints.errors import Json
+from endpoints.json_route import JsonRoute
 from endpoints.state import ServedModel, State
 
-router = APIRouter(tags=["Tokens"], dependencies=[Depends(require_key)])
+router = APIRouter(tags=["Tokens"], dependencies=[Depends(require_key)], route_class=JsonRoute)
 
 
 class TokenizerBody(Body):
-    model: str | None = None
+    model: Name | None = None
 
 
 class EncodeBody(TokenizerBody):
     model_config = ConfigDict(json_schema_extra={"examples": [{"text": "Hello, world!"}]})
 
-    text: Annotated[str | list[Message], expecting("a string, or a list of text messages")]
+    text: Annotated[str | Messages, expecting("a string, or a list of text messages")]
     """Messages are rendered by the chat template, with no generation prompt."""
     add_bos_token: bool | None = None
     """Whether the tokens start with BOS. Unset follows the tokenizer."""

@@ -15,10 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from common.limits import MOST_MESSAGES, MOST_TOOLS
 from endpoints.assistant import Chat, Tool, ToolChoice
 from endpoints.blocks.body import BlockBody, Prose, warn_of_left_out
 from endpoints.blocks.turns import call_message, join_turns
-from endpoints.bodies import Body
+from endpoints.bodies import Body, Name, at_most
 from endpoints.conversation import Message
 from endpoints.errors import Json
 from endpoints.sampling_values import Stops
@@ -85,14 +86,16 @@ _Block = Annotated[
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[
-        list[_Block], BeforeValidator(_as_blocks, json_schema_input_type=str | list[_Block])
+        list[_Block],
+        at_most(),
+        BeforeValidator(_as_blocks, json_schema_input_type=str | list[_Block]),
     ]
 
 
 class InputTool(Body):
-    type: str = "custom"
+    type: Name = "custom"
     """Any other is one of Anthropic's built-in tools, and is left out."""
-    name: str = ""
+    name: Name = ""
     description: str | None = None
     input_schema: Json | None = None
     strict: bool = False
@@ -141,12 +144,12 @@ class MessagesBody(BlockBody):
         }
     )
 
-    messages: list[InputMessage] = Field(min_length=1)
+    messages: Annotated[list[InputMessage], at_most(MOST_MESSAGES)] = Field(min_length=1)
     """If the last is the assistant's, the reply goes on from it."""
     system: Prose = ""
     stop: Stops = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     """Strings that end the reply, and are left out of it."""
-    tools: list[InputTool] = Field([])
+    tools: Annotated[list[InputTool], at_most(MOST_TOOLS)] = Field([])
     tool_choice: ToolRule = ToolRule()
     thinking: Thinking = Thinking(type="disabled")
     output_config: OutputConfig = OutputConfig()

@@ -8,19 +8,23 @@ from pydantic import AliasChoices, Field
 from backends.embeddings.folders import list_embedding_models
 from common.config.values import Lower
 from endpoints.auth import Caller, require_admin, require_key
-from endpoints.bodies import Body
+from endpoints.bodies import Body, Name
 from endpoints.cards import card, card_list
 from endpoints.embeddings.slot import Embeddings
 from endpoints.errors import Json, blaming
+from endpoints.json_route import JsonRoute
 
 router = APIRouter(
-    prefix="/v1/model/embedding", tags=["Embedding models"], dependencies=[Depends(require_key)]
+    prefix="/v1/model/embedding",
+    tags=["Embedding models"],
+    dependencies=[Depends(require_key)],
+    route_class=JsonRoute,
 )
 
 
 class EmbeddingLoadBody(Body):
     embedding_model_name: Annotated[
-        str, Field(validation_alias=AliasChoices("embedding_model_name", "name"))
+        Name, Field(validation_alias=AliasChoices("embedding_model_name", "name"))
     ]
     """A folder in embedding_model_dir."""
     embeddings_device: Lower[Literal["cpu", "cuda", "auto"]] | None = None

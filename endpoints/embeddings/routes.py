@@ -11,15 +11,17 @@ from pydantic import ConfigDict, PositiveInt, field_validator
 from pydantic_core import to_json
 
 from backends.embeddings.messages import Embedded, Input
+from common.limits import MOST_EMBEDDING_INPUTS
 from endpoints.auth import require_key
 from endpoints.bodies import Body, TextOrTexts, listed
 from endpoints.embeddings.slot import Embeddings
+from endpoints.json_route import JsonRoute
 from endpoints.state import State
 from endpoints.transport import log_body, while_connected
 
-router = APIRouter(prefix="/v1", tags=["OpenAI"], dependencies=[Depends(require_key)])
-
-_MOST_INPUTS = 2048  # as OpenAI has it
+router = APIRouter(
+    prefix="/v1", tags=["OpenAI"], dependencies=[Depends(require_key)], route_class=JsonRoute
+)
 
 
 class EmbeddingsBody(Body):
@@ -38,8 +40,8 @@ class EmbeddingsBody(Body):
         inputs = listed(value)
         if [] in inputs:
             raise ValueError("A list should not be empty")
-        if len(inputs) > _MOST_INPUTS:
-            raise ValueError(f"Send at most {_MOST_INPUTS} inputs in one request")
+        if len(inputs) > MOST_EMBEDDING_INPUTS:
+            raise ValueError(f"Send at most {MOST_EMBEDDING_INPUTS} inputs in one request")
         return value
 
 
@@ -51,7 +53,9 @@ async def create_embeddings(
     if state.config.logging.log_requests:
         await log_body(request)
     model, inputs, start = slot.require(), listed(body.input), time.perf_counter()
-    embedded = await while_connected(request, model.embed(inputs, body.dimensions))
+    state.embedding_queue.check(1, batch=1)
+    with state.embedding_queue.admitting(1):
+        embedded = await while_connected(request, model.embed(inputs, body.dimensions))
     seconds = time.perf_counter() - start
     logger.info("Embedded {} inputs, {} tokens, in {:.2f} s", len(inputs), embedded.tokens, seconds)
     reply = await asyncio.to_thread(_reply, model.name, embedded, body.encoding_format == "base64")

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, ConfigDict, Field, model_validator
 
 from common.errors import RequestError
 from common.tokenizer import Tokenizer
-from endpoints.bodies import Body
+from endpoints.bodies import Body, Name
 from endpoints.sampling import SamplerFields
 from endpoints.sampling_values import Count, SmallStrength
 
@@ -14,7 +14,7 @@ from endpoints.sampling_values import Count, SmallStrength
 class KeyBody(Body):
     model_config = ConfigDict(json_schema_extra={"examples": [{"genkey": "KCPP1234"}]})
 
-    genkey: str | None = None
+    genkey: Name | None = None
     """The key that the generation was started with."""
 
 
@@ -35,9 +35,9 @@ class GenerateBody(SamplerFields):
     """Goes before the prompt, and is kept whole."""
     max_context_length: Count = 0
     """A smaller context than the model's to fit the prompt to."""
-    genkey: str | None = None
+    genkey: Name | None = None
     """A name for the abort and check routes."""
-    model: str | None = None
+    model: Name | None = None
     dynatemp_range: SmallStrength = 0.0
     """Above 0, the temperature varies by this much either way."""
     ban_eos_token: bool = Field(

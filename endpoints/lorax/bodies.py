@@ -1,19 +1,20 @@
 """The request bodies. A parameter that TabbyAPI also has is read as on any other route."""
 
 import secrets
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AliasChoices, ConfigDict, Field, SecretStr, model_validator
 
-from endpoints.bodies import Body
+from common.limits import MOST_ADAPTERS
+from endpoints.bodies import Body, Name, at_most
 from endpoints.errors import Json
 from endpoints.sampling import SamplerFields
 from endpoints.sampling_values import Count
 
 
 class MergedAdapters(Body):
-    ids: list[str] = Field(min_length=1, max_length=32)
-    weights: list[float] = Field([])
+    ids: Annotated[list[Name], at_most(MOST_ADAPTERS)] = Field(min_length=1)
+    weights: Annotated[list[float], at_most(MOST_ADAPTERS)] = Field([])
     """One for each adapter. Unset, each is 1."""
     merge_strategy: Literal["linear"] = "linear"
     """The adapters' changes to the model are weighted, and added up."""
@@ -33,7 +34,7 @@ class ResponseFormat(Body):
 
 
 class Parameters(SamplerFields):
-    adapter_id: str | None = None
+    adapter_id: Name | None = None
     """A folder in lora_dir, or a repository of the Hub if lora.download_loras is on."""
     adapter_source: Literal["hub", "local"] = "hub"
     """`local` never downloads."""
@@ -104,6 +105,16 @@ class GenerateBody(Body):
 
     inputs: str
     parameters: Parameters = Field({}, validate_default=True)
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        asked = self.parameters
+        # A character is a token at most, and `truncate` is applied before any is scored.
+        scored = min(len(self.inputs), asked.truncate or len(self.inputs))
+        entries = asked.decoder_input_details * scored * (1 + asked.return_k_alternatives)
+        echoed = asked.best_of * (entries + asked.return_full_text * len(self.inputs))
+        asked.check_choices(asked.best_of, echoed, "parameters")
+        return self
 
 
 class EitherBody(GenerateBody):

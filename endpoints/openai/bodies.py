@@ -1,7 +1,7 @@
 """The request bodies, and their translation to the engine's requests."""
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
@@ -11,12 +11,14 @@ from pydantic import (
     Field,
     StrictBool,
     field_validator,
+    model_validator,
 )
 
 from common.generation import GenerationRequest, LogprobsMode
+from common.limits import MOST_TOOLS
 from endpoints.assistant import Chat, ToolChoice
-from endpoints.bodies import Body, TextOrTexts, expecting, listed
-from endpoints.conversation import Message
+from endpoints.bodies import Body, Name, TextOrTexts, at_most, expecting, listed
+from endpoints.conversation import Messages
 from endpoints.errors import Json
 from endpoints.openai.tools import TOOL_CHOICES, checked_tool, read_choice, read_tool
 from endpoints.sampling import SamplerFields
@@ -25,6 +27,7 @@ from endpoints.sampling_values import Limit
 _MAX_ALTERNATIVES = 100
 
 _Alternatives = Annotated[int, Field(ge=0, le=_MAX_ALTERNATIVES)]
+_Tool = Annotated[Json, AfterValidator(checked_tool)]
 _Logprobs = Annotated[
     StrictBool | _Alternatives, expecting(f"true, false or a number from 0 to {_MAX_ALTERNATIVES}")
 ]
@@ -56,7 +59,7 @@ class StreamOptions(Body):
 
 
 class GenerationBody(SamplerFields):
-    model: str | None = None
+    model: Name | None = None
     """The loaded model answers, unless inline loading is on and this names another."""
     n: int = Field(1, ge=1, le=128)
     """How many replies to sample for each prompt."""
@@ -102,6 +105,13 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     """Put the prompt before the reply, with its logprobs if any are asked for."""
 
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        length = sum(map(len, self.prompts)) if self.echo else 0
+        echoed = length * self.n * (1 + (self.alternatives or 0))
+        self.check_choices(len(self.prompts) * self.n, echoed, "prompt")
+        return self
+
     @property
     def prompts(self) -> list[str | list[int]]:
         return listed(self.prompt)
@@ -126,7 +136,7 @@ class ChatBody(GenerationBody):
         }
     )
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Messages = Field(min_length=1)
     add_generation_prompt: bool = True
     """End the prompt with the start of the assistant's turn."""
     template_vars: Json = Field(
@@ -137,9 +147,9 @@ class ChatBody(GenerationBody):
     """Go on with the last message, which is the assistant's. The reply does not repeat it."""
     response_prefix: str = ""
     """The first words of the reply, which does not repeat them."""
-    tools: list[Annotated[Json, AfterValidator(checked_tool)]] | None = None
+    tools: Annotated[list[_Tool], at_most(MOST_TOOLS)] | None = None
     """The functions that the model may call."""
-    functions: list[Json] | None = None
+    functions: Annotated[list[Json], at_most(MOST_TOOLS)] | None = None
     """Passed to the chat template."""
     tool_choice: Annotated[ToolChoice | Json, expecting(TOOL_CHOICES)] = "auto"
     """`auto`, `required`, one function, or `none` to keep the tools from the template."""
@@ -165,6 +175,11 @@ class ChatBody(GenerationBody):
     def _check_choice(cls, tool_choice: ToolChoice | Json) -> ToolChoice | Json:
         read_choice(tool_choice)
         return tool_choice
+
+    @model_validator(mode="after")
+    def _check_size(self) -> Self:
+        self.check_choices(self.n, 0, "n")
+        return self
 
     def chat(self) -> Chat:
         choice = read_choice(self.tool_choice)

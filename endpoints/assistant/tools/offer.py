@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from common.constraints import Grammar, lark_grammar
 from common.errors import RequestError
+from common.grammar_checks import time_limit
 from endpoints.assistant.chat import Chat, Tool
 from endpoints.assistant.tools.format import Function, Rules, ToolFormat
 from endpoints.assistant.tools.schemas import enforceable
@@ -24,6 +25,7 @@ class Offer(NamedTuple):
     first_triggers: Sequence[str] = ()  # the same, at the content's start alone
 
 
+@time_limit("tools")
 def make_offer(chat: Chat, syntax: ToolFormat, answer: Grammar | None) -> Offer | None:
     """None if no tool may be called. `answer` holds a reply without calls. Raises RequestError."""
     if not (tools := _callable_tools(chat)):
@@ -62,7 +64,7 @@ def make_offer(chat: Chat, syntax: ToolFormat, answer: Grammar | None) -> Offer 
 def _callable_tools(chat: Chat) -> list[Tool]:
     if chat.tool_choice == "none":
         return []
-    names = [tool.name for tool in chat.tools]
+    names = dict.fromkeys(tool.name for tool in chat.tools)
     if chat.tool_choice == "required" and not names:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
     for name in chat.allowed_tools:
@@ -72,4 +74,5 @@ def _callable_tools(chat: Chat) -> list[Tool]:
         if not _NAME.fullmatch(name):
             message = f"A tool cannot be called {name!r}. Use letters, digits, _ and -."
             raise RequestError(message, "tools")
-    return [tool for tool in chat.tools if tool.name in (chat.allowed_tools or names)]
+    allowed = set(chat.allowed_tools or names)
+    return [tool for tool in chat.tools if tool.name in allowed]

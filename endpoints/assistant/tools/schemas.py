@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from common.constraints import lark_grammar
 from common.errors import RequestError
+from common.grammar_checks import UncheckedGrammar, check_time
 from endpoints.assistant.chat import Tool
 from endpoints.errors import Json
 
@@ -16,6 +17,7 @@ ANNOTATIONS = _DEFINITIONS | {
     *("default", "examples", "deprecated", "readOnly", "writeOnly"),
 }
 _LONGEST_CHAIN = 16  # of references, which may run in a circle
+_LONGEST_CACHED = 50_000  # characters of a schema, of which the cache keeps a copy
 
 
 def enforceable(tool: Tool) -> Json:
@@ -98,15 +100,21 @@ def _relaxed(schema: Json) -> Json:
 
 def fault_of(schema: Json, lenient: bool = True) -> str | None:
     """Why it does not compile, if it does not."""
-    return _cached_fault(json.dumps(schema), lenient)
+    check_time()
+    text = json.dumps(schema)
+    return (_cached_fault if len(text) <= _LONGEST_CACHED else _fault)(text, lenient)
 
 
-@lru_cache(maxsize=1024)  # an agent sends the same tools at every turn
-def _cached_fault(schema: str, lenient: bool) -> str | None:
+def _fault(schema: str, lenient: bool) -> str | None:
     try:
         lark_grammar(
             "start: value", "tools", schemas={"value": json.loads(schema)}, lenient=lenient
         )
+    except UncheckedGrammar:
+        raise
     except RequestError as error:
         return f"{str(error).rstrip('.')}."
     return None
+
+
+_cached_fault = lru_cache(maxsize=1024)(_fault)  # an agent sends the same tools at every turn

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from common.errors import RequestError
+from common.grammar_checks import check_time
 from endpoints.assistant.tools.schemas import ANNOTATIONS, fault_of, part_of, resolved
 from endpoints.errors import Json
 
@@ -115,6 +116,7 @@ def _members(part: Any, root: Json) -> list[Json]:
 
 def _kinds(schema: Json) -> Iterator[Json]:
     """The same as alternatives of one type each, and of one value each if it lists values."""
+    check_time()
     types = schema.get("type", list(_TYPE_NAMES.values()))
     types = [kind for kind in _TYPE_NAMES.values() if kind == types or kind in _listed(types)]
     if "const" not in schema and "enum" not in schema:

@@ -13,10 +13,11 @@ from pydantic import (
     model_validator,
 )
 
+from common.limits import MOST_ENTRIES, MOST_MESSAGES, MOST_TOOLS
 from endpoints.assistant import Chat, Tool, ToolChoice
 from endpoints.blocks.body import BlockBody, warn_of_left_out
 from endpoints.blocks.turns import join_turns
-from endpoints.bodies import Body, expecting
+from endpoints.bodies import Body, Name, at_most, expecting
 from endpoints.conversation import Message
 from endpoints.errors import Json
 from endpoints.openai.responses.items import InputItem, full_name
@@ -24,9 +25,9 @@ from endpoints.sampling_values import Count
 
 
 class OfferedTool(Body):
-    type: str
+    type: Name
     """function, or namespace for a group of them. Any other is left out."""
-    name: str = ""
+    name: Name = ""
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
@@ -49,6 +50,7 @@ class OfferedTool(Body):
 
 _Tools = Annotated[
     list[OfferedTool],
+    at_most(MOST_TOOLS),
     AfterValidator(lambda tools: [it for it in tools if it.type in ("function", "namespace")]),
 ]
 
@@ -61,7 +63,7 @@ class NamedFunction(Body):
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: list[NamedFunction] = Field(min_length=1)
+    tools: Annotated[list[NamedFunction], at_most(MOST_TOOLS)] = Field(min_length=1)
 
 
 class TextFormat(Body):
@@ -100,11 +102,13 @@ class ResponsesBody(BlockBody):
     )
 
     input: Annotated[
-        list[InputItem], BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem])
+        list[InputItem],
+        at_most(MOST_MESSAGES),
+        BeforeValidator(_as_items, json_schema_input_type=str | list[InputItem]),
     ] = Field([])
     instructions: str | None = None
     """The system message. It does not carry over to a response that goes on from this one."""
-    previous_response_id: str | None = None
+    previous_response_id: Name | None = None
     """A stored response, whose input and output come before this input."""
     store: bool = True
     """Keep the response in memory, until newer ones displace it."""
@@ -122,7 +126,7 @@ class ResponsesBody(BlockBody):
     reasoning: ReasoningSettings = ReasoningSettings()
     metadata: Json = Field({})
     """Returned as it is."""
-    include: list[str] = Field([])
+    include: Annotated[list[str], at_most(MOST_ENTRIES)] = Field([])
     """Ignored, except that logprobs are refused."""
     background: Any = None
     """Refused."""
@@ -144,6 +148,13 @@ class ResponsesBody(BlockBody):
         if "message.output_text.logprobs" in include:
             raise ValueError("This route gives no logprobs; /v1/chat/completions does")
         return include
+
+    @field_validator("tools")
+    @classmethod
+    def _count_members(cls, tools: list[OfferedTool]) -> list[OfferedTool]:
+        if sum(len(tool.tools) or 1 for tool in tools) > MOST_TOOLS:
+            raise ValueError(f"List should have at most {MOST_TOOLS} items, with namespaces' own")
+        return tools
 
     def functions(self) -> Iterator[tuple[str | None, OfferedTool]]:
         """Each with its namespace."""

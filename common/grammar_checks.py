@@ -1,0 +1,159 @@
+"""Runs the checks of grammars in processes of their own, which end when their time is up.
+
+A small grammar can take minutes to compile, in native code that no thread can interrupt.
+"""
+
+import atexit
+import faulthandler
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import llguidance
+
+from common.errors import RequestError
+from common.limits import GRAMMAR_SECONDS
+
+T = TypeVar("T")
+
+_MOST_PROCESSES = 4
+_START_SECONDS = 60
+
+
+class UncheckedGrammar(RequestError):
+    """No verdict was reached."""
+
+
+@dataclass(slots=True)
+class _Allowance:
+    field: str
+    deadline: float
+
+    def left(self) -> float:
+        if (seconds := self.deadline - time.monotonic()) <= 0:
+            raise UncheckedGrammar(
+                f"{self.field} cannot be enforced: it takes more than {GRAMMAR_SECONDS:g} s to "
+                "check. Make it smaller, or less ambiguous.",
+                self.field,
+            )
+        return seconds
+
+
+_allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None)
+
+
+@contextmanager
+def time_limit(field: str) -> Iterator[_Allowance]:
+    """All checks inside the outermost such block share GRAMMAR_SECONDS."""
+    allowance = _allowance.get() or _Allowance(field, time.monotonic() + GRAMMAR_SECONDS)
+    token = _allowance.set(allowance)
+    try:
+        yield allowance
+    finally:
+        _allowance.reset(token)
+
+
+def check_time() -> None:
+    """For a long loop inside `time_limit`. Raises UncheckedGrammar."""
+    if allowance := _allowance.get():
+        allowance.left()
+
+
+def run_check(field: str, check: Callable[..., T], *arguments: object) -> T:
+    """Gives what `check` returns, and raises its RequestError or ValueError, or UncheckedGrammar.
+    It must be a module's own function."""
+    with time_limit(field) as allowance:
+        asked = time.monotonic()
+        with _free_checker() as checker:
+            allowance.deadline += time.monotonic() - asked  # the wait is not this grammar's fault
+            try:
+                outcome: T | Exception = checker.ask(allowance.left(), check, arguments)
+            except (EOFError, OSError, pickle.UnpicklingError):
+                allowance.left()
+                message = f"{field} cannot be enforced: its check crashed, or ran out of memory."
+                raise UncheckedGrammar(message, field) from None
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
+
+
+class _Checker:
+    """Not multiprocessing, which would run the calling program's main module again."""
+
+    def __init__(self) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # Ctrl-C is the server's to handle
+        )
+        self.ask(_START_SECONDS, llguidance.get_version, ())  # so that no grammar pays for imports
+
+    def ask(self, seconds: float, check: Callable[..., object], arguments: object) -> Any:
+        assert self.process.stdin and self.process.stdout
+        pickle.dump((seconds, check, arguments), self.process.stdin)
+        self.process.stdin.flush()
+        return pickle.load(self.process.stdout)
+
+    def close(self) -> None:
+        self.process.kill()
+        with suppress(OSError), self.process:  # closes the pipes, and waits
+            pass
+
+
+_turns = threading.Semaphore(_MOST_PROCESSES)
+_idle: deque[_Checker] = deque()
+
+
+@contextmanager
+def _free_checker() -> Iterator[_Checker]:
+    with _turns:
+        checker = _take_idle() or _Checker()
+        try:
+            yield checker
+        except BaseException:  # perhaps in the middle of a message
+            checker.close()
+            raise
+        _idle.append(checker)
+
+
+def _take_idle() -> _Checker | None:
+    with suppress(IndexError):
+        while (checker := _idle.pop()).process.poll() is not None:
+            checker.close()
+        return checker
+    return None
+
+
+@atexit.register
+def _close_idle() -> None:
+    while checker := _take_idle():
+        checker.close()
+
+
+def _serve() -> None:
+    """Until the other end closes, as it does however the server ends."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows has no sessions
+    with suppress(EOFError, OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        while True:
+            seconds, check, arguments = pickle.load(sys.stdin.buffer)
+            # Its watchdog needs no GIL, which the check may hold.
+            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+            try:
+                outcome = check(*arguments)
+            except (RequestError, ValueError) as error:
+                outcome = error
+            faulthandler.cancel_dump_traceback_later()
+            pickle.dump(outcome, sys.stdout.buffer)
+            sys.stdout.buffer.flush()

@@ -1,0 +1,29 @@
+"""How much one request may ask for. docs/limits.md lists them all, beside what real clients use."""
+
+MOST_HEADER_KIB = 64
+
+# Any body. Parsing and validating hold the GIL for a time that these bound.
+MOST_VALUES = 4_000_000
+MOST_OBJECTS = 500_000  # strings, lists and objects, which cost far more than numbers
+DEEPEST = 128
+
+LONGEST_TEXT = 8_000_000  # characters: about two million tokens
+LONGEST_NAME = 1024
+
+MOST_CHOICES = 1024  # prompts times `n`
+MOST_COPIED = 4_000_000  # the engine prepares each choice's biases, bans and stops afresh
+MOST_ECHOED = 16_000_000
+MOST_MESSAGES = 20_000
+MOST_TOOLS = 1024
+MOST_EMBEDDING_INPUTS = 2048  # as OpenAI has it
+MOST_ADAPTERS = 32
+MOST_ENTRIES = 256  # in the short lists: breakers, overrides, download patterns
+
+MOST_IDS = 300_000  # more than the largest vocabulary
+MOST_STOPS = 1024
+MOST_BANNED_STRINGS = 10_000
+LONGEST_PHRASE = 1024
+
+LONGEST_GRAMMAR = 2_000_000  # characters
+GRAMMAR_SECONDS = 5.0
+TEMPLATE_SECONDS = 5.0  # of the thread's own CPU time, so that a busy server refuses no more
