@@ -1,6 +1,7 @@
 """Tortie's entry point. Spawned processes import this file again, so its top level stays light."""
 
 import argparse
+import io
 import json
 import os
 import signal
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
 def main() -> None:
     # Installed as `tortie`, the application's folders lie beside this file and not on the path.
     sys.path.insert(0, str(Path(__file__).resolve().parent))
+    # Windows gives a redirected stream its code page, which lacks most of the world's characters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Unwind, so that child processes end too. While it serves, uvicorn handles the signal first.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
@@ -29,7 +33,9 @@ def main() -> None:
     commands = {
         None: _serve,
         "bench": _bench,
+        "cluster": _cluster,
         "convert": _convert,
+        "doctor": _doctor,
         "download": _download,
         "export-config": _export_config,
         "export-openapi": _export_openapi,
@@ -63,11 +69,37 @@ def _bench(arguments: argparse.Namespace) -> None:
     print(report.model_dump_json() if arguments.json else report.table())
 
 
+def _cluster(arguments: argparse.Namespace) -> None:
+    from common.errors import ConfigError
+
+    # Read at Ray's import. It would fold the lines of different requests into one.
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    os.environ.setdefault("RAY_COLOR_PREFIX", str(int(sys.stderr.isatty())))
+    try:
+        from endpoints.cluster.command import serve_cluster
+    except ImportError as error:
+        raise ConfigError(
+            f'A cluster needs Ray Serve, which is the optional extra "ray" ({error}). Install it '
+            f'with `{sys.executable} -m pip install "ray[serve]>=2.61"`.'
+        ) from None
+    config, model_name = _config_and_model(arguments)
+    if model_name is None:
+        raise ConfigError("Name the model for the replicas, with --model-name.")
+    wanted = arguments.address, arguments.replicas, arguments.gpus_per_replica
+    serve_cluster(config, model_name, *wanted)
+
+
 def _convert(arguments: argparse.Namespace) -> None:
     from backends.exl2.conversion.command import convert
 
     paths = arguments.source, arguments.destination
     convert(*paths, arguments.bits, arguments.head_bits, arguments.method)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from endpoints.doctor.report import examine
+
+    sys.exit(0 if examine(lambda: _read_config(arguments)) else 1)
 
 
 def _download(arguments: argparse.Namespace) -> None:

@@ -23,7 +23,9 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=f"Tortie {version()}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog=parser.prog)
     _add_bench(commands.add_parser("bench", help="Measure a model's speed on this machine."))
+    _add_cluster(commands.add_parser("cluster", help="Serve a model as replicas on a Ray cluster."))
     _add_convert(commands.add_parser("convert", help="Quantise an FP16 or BF16 model to EXL2."))
+    _add_doctor(commands.add_parser("doctor", help="Check the machine, the config and the model."))
     _add_download(commands.add_parser("download", help="Fetch a model from the Hugging Face Hub."))
     for command, what, default in (
         ("export-config", "a sample config file", "config_sample.yml"),
@@ -45,23 +47,63 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     parser.usage = "tortie bench [--streams N ...] [--json] [--config PATH] [--KEY VALUE ...]"
     parser.description = "Prints a model's speed beside the limit that its device's memory sets."
-    parser.allow_abbrev = False
     parser.add_argument(
         "--streams",
         nargs="+",
-        type=_stream_count,
+        type=_count,
         default=[1, 8, 32],
         metavar="N",
         help="How many replies to generate at once, for each row. The default is 1 8 32.",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
+    _add_settings(parser)
+
+
+def _add_cluster(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "tortie cluster [--address HOST:PORT] [--replicas N] [--gpus-per-replica N] "
+        "[--config PATH] [--KEY VALUE ...]"
+    )
+    parser.description = "Serves the model from replicas on a running Ray cluster, at one address."
+    parser.add_argument(
+        "--address",
+        default="auto",
+        metavar="HOST:PORT",
+        help="Of Ray's head. The default is RAY_ADDRESS, or the cluster that this machine is in.",
+    )
+    parser.add_argument(
+        "--replicas",
+        type=_count,
+        metavar="N",
+        help="The default is as many as the GPUs allow, or without GPUs one for each machine.",
+    )
+    parser.add_argument(
+        "--gpus-per-replica",
+        type=_count,
+        metavar="N",
+        help="For a model that is split over one machine's GPUs. The default is 1, if any.",
+    )
+    _add_settings(parser)
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "tortie doctor [--config PATH] [--KEY VALUE ...]"
+    parser.description = (
+        "Reports the GPUs, the driver, torch, the kernels, and whether the model fits. It changes "
+        "nothing. Its exit status is 0 if the server would start."
+    )
+    _add_settings(parser)
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.allow_abbrev = False
     # Settings may also stand before the command, and a default here would erase them.
     parser.argument_default = argparse.SUPPRESS
     parser.add_argument("--config", type=Path, metavar="PATH", help="In place of ./config.yml.")
     add_flags(parser)
 
 
-def _stream_count(word: str) -> int:
+def _count(word: str) -> int:
     if not (word.isdecimal() and int(word)):
         raise argparse.ArgumentTypeError(f"{word!r} is not a whole number above 0")
     return int(word)

@@ -1,0 +1,31 @@
+"""An HTTP request as it travels from the front to a replica."""
+
+from typing import NamedTuple, Self
+
+from fastapi import Request
+
+from endpoints.keys import Keys
+
+# The rest of a scope belongs to the process that made it.
+_PORTABLE = (
+    *("type", "asgi", "http_version", "method", "scheme", "root_path", "path", "raw_path"),
+    *("query_string", "headers", "client", "server"),
+)
+
+
+class Call(NamedTuple):
+    scope: dict[str, object]
+    body: bytes
+    keys: Keys | None  # only the front reads the key file, so that no two replicas disagree
+
+    @classmethod
+    def of(cls, request: Request, body: bytes, keys: Keys | None) -> Self:
+        return cls({name: request.scope[name] for name in _PORTABLE}, body, keys)
+
+
+class Answer(NamedTuple):
+    """One replica's whole reply to a call that went to all of them."""
+
+    replica: str
+    status: int
+    body: bytes

@@ -1,0 +1,112 @@
+"""The cluster's one address: names a request's session, and relays its replica's reply."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any, cast
+
+from fastapi import Request
+from loguru import logger
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from endpoints.cluster import overview
+from endpoints.cluster.calls import Answer, Call
+from endpoints.cluster.sessions import Sessions, fields_of
+from endpoints.errors import Failure
+from endpoints.keys import changed_keys
+from endpoints.state import ServerState
+from endpoints.transport import connected
+
+_LOST = (RayError, RayServeException)
+_PATIENCE = 10  # seconds, for the replicas' health or metrics
+
+
+class Front:
+    def __init__(self, state: ServerState, replicas: DeploymentHandle[Any], count: int) -> None:
+        """`state` has the config and the keys, and no model."""
+        self._state = state
+        self._replicas = replicas
+        self._count = count
+        self._sessions = Sessions()
+
+    async def start(self) -> None:
+        self._state.start_task(self._follow_key_file())
+
+    async def fail_all(self) -> None:
+        """Each running reply gets its dialect's error."""
+        await self._ask_all("fail_all")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await _keep_lifespan(receive, send)
+            return
+        request = Request(scope, receive)
+        with suppress(ClientDisconnect):
+            call = Call.of(request, await self._read(request), self._state.keys)
+            if (request.method, scope["path"]) == ("GET", "/health"):
+                answers = await self._ask_all("answer", call)
+                await overview.health(answers, self._count)(scope, receive, send)
+            elif (request.method, scope["path"]) == ("GET", "/metrics"):
+                await overview.metrics(await self._ask_all("answer", call))(scope, receive, send)
+            else:
+                async with connected(request):
+                    await self._relay(request, call, send)
+
+    async def _read(self, request: Request) -> bytes:
+        """Of a body that the replica will refuse, only enough for it to say why."""
+        most = self._state.config.network.max_body_mib * 2**20
+        body = bytearray()
+        stated = int(request.headers.get("content-length", 0))
+        if self._state.permission(request) and stated <= most:
+            async for part in request.stream():
+                body += part
+                if len(body) > most:
+                    break
+        return bytes(body)
+
+    async def _relay(self, request: Request, call: Call, send: Send) -> None:
+        session = self._sessions.of(request, await fields_of(call.body))
+        handle = self._replicas.options(method_name="stream", stream=True, session_id=session)
+        reply = cast(DeploymentResponseGenerator[list[Message]], handle.remote(call))
+        has_begun, awaits_id = False, request.scope["path"] == "/v1/responses"
+        try:
+            async for messages in reply:
+                for message in messages:
+                    if awaits_id and (part := message.get("body")):
+                        awaits_id = not self._sessions.note_reply(session, part)
+                    has_begun = True
+                    await send(message)
+        except _LOST as error:
+            logger.error("A replica was lost during a request ({}).", type(error).__name__)
+            # A reply that has begun is left without its end, which clients take for an error.
+            if not has_begun:
+                lost = Failure(503, "The replica that had this request was lost. Send it again.")
+                await lost.response()(request.scope, request.receive, send)
+        except BaseException:
+            reply.cancel()
+            raise
+
+    async def _ask_all(self, method: str, *arguments: object) -> list[Answer]:
+        """Leaves out the replicas that are lost."""
+        try:
+            asking = self._replicas.broadcast(method, *arguments)
+            results = await asyncio.wait_for(
+                asking.results_async(return_exceptions=True), _PATIENCE
+            )
+        except (TimeoutError, *_LOST):
+            return []
+        return [result for result in results if isinstance(result, Answer)]
+
+    async def _follow_key_file(self) -> None:
+        if self._state.keys:
+            async for keys in changed_keys(self._state.keys):
+                self._state.keys = keys
+
+
+async def _keep_lifespan(receive: Receive, send: Send) -> None:
+    """There is nothing to do at the start or at the end, but uvicorn wants to be told so."""
+    for _ in ("startup", "shutdown"):
+        await send({"type": f"{(await receive())['type']}.complete"})

@@ -1,0 +1,45 @@
+"""The cluster's health and metrics, joined from those of its replicas."""
+
+from datetime import UTC, datetime
+
+from fastapi import Response
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic_core import from_json, to_json
+
+from endpoints.cluster.calls import Answer
+
+
+def health(answers: list[Answer], count: int) -> Response:
+    """503 only if none of the `count` replicas serves, or a watchdog would end the good ones."""
+    issues = [
+        issue | {"replica": answer.replica}
+        for answer in answers
+        for issue in from_json(answer.body)["issues"]
+    ]
+    if len(answers) < count:
+        missing = f"Only {len(answers)} of {count} replicas answer."
+        issues.append({"time": datetime.now(UTC), "description": missing})
+    healthy = sorted(answer.replica for answer in answers if answer.status == 200)
+    body = {"status": "healthy" if healthy else "unhealthy", "issues": issues, "replicas": healthy}
+    return Response(to_json(body), 200 if healthy else 503, media_type="application/json")
+
+
+def metrics(answers: list[Answer]) -> Response:
+    """Every replica's samples, under the label `replica`."""
+    if refusal := next((answer for answer in answers if answer.status != 200), None):
+        return Response(refusal.body, refusal.status, media_type="application/json")
+    joined = _Families()
+    for answer in answers:
+        for family in text_string_to_metric_families(answer.body.decode()):
+            empty = Metric(family.name, family.documentation, family.type)
+            joined.setdefault(family.name, empty).samples += [
+                sample._replace(labels=sample.labels | {"replica": answer.replica})
+                for sample in family.samples
+            ]
+    return Response(generate_latest(joined), media_type=CONTENT_TYPE_LATEST)
+
+
+class _Families(dict[str, Metric]):
+    def collect(self) -> list[Metric]:
+        return list(self.values())

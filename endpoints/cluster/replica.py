@@ -1,0 +1,116 @@
+"""One replica: the usual app and its worker, with Ray's calls in place of a socket."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import ray
+from fastapi import HTTPException, Request
+from loguru import logger
+from ray import serve
+from ray.serve._private import replica as ray_replica
+from starlette.types import Message, Receive, Scope, Send
+
+from common.config import Config
+from common.errors import ConfigError
+from common.logs import setup_logging
+from endpoints.app import create_app
+from endpoints.auth import Caller, require_admin
+from endpoints.cluster.calls import Answer, Call
+from endpoints.state import ServerState
+
+
+async def _admin_may_only_look(request: Request, caller: Caller) -> None:
+    await require_admin(caller)
+    if request.method != "GET":
+        raise HTTPException(
+            409,
+            f"This is a cluster, where {request.scope['path']} would change only one replica. "
+            "Change the config or the files, and start the cluster command again.",
+        )
+
+
+def _keep_to_loopback() -> None:
+    """Serve has no setting for each replica's own gRPC port, which takes calls without a key. It
+    would open on every interface, even where the rest of Ray is confined to loopback."""
+    host = ray.util.get_node_ip_address()
+    if host in ("127.0.0.1", "::1"):
+        add_port = ray_replica.add_port_to_grpc_server
+        address = f"[{host}]:0" if ":" in host else f"{host}:0"
+        ray_replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+class Replica:
+    async def __init__(self, config: Config, model_name: str, folder: Path) -> None:  # type: ignore[misc]
+        """Ray awaits it. The config's paths start from `folder`."""
+        self._lifespan = AsyncExitStack()
+        self._running: set[asyncio.Task[None]] = set()  # or they could be collected
+        self._name = serve.get_replica_context().replica_id.unique_id
+        setup_logging()
+        _keep_to_loopback()
+        try:
+            os.chdir(folder)
+        except OSError as error:
+            raise ConfigError(f"Every machine needs {folder}: {error.strerror}.") from None
+        self._state = ServerState(config, keys=None)  # they come with each call
+        self._app = create_app(self._state)
+        self._app.dependency_overrides[require_admin] = _admin_may_only_look
+        running = self._app.router.lifespan_context(self._app)
+        self._shared = await self._lifespan.enter_async_context(running) or {}
+        await self._app.state.embeddings.load_configured()
+        await self._state.load_at_start(model_name)
+        logger.info("Replica {} is ready, in process {}.", self._name, os.getpid())
+
+    async def __del__(self) -> None:
+        """Ray awaits it, once the last call has ended."""
+        await self._lifespan.aclose()
+
+    async def fail_all(self) -> None:
+        await asyncio.gather(self._state.close(), self._app.state.embeddings.unload())
+
+    async def stream(self, call: Call) -> AsyncIterator[list[Message]]:
+        """All the ASGI messages that are ready, since each crossing has a cost of its own.
+
+        To the app, cancelling this is a client that has left.
+        """
+        unread = [{"type": "http.request", "body": call.body}]
+        unsent: asyncio.Queue[Message | None] = asyncio.Queue()
+        has_left = asyncio.Event()
+
+        async def receive() -> Message:
+            if unread:
+                return unread.pop()
+            await has_left.wait()
+            return {"type": "http.disconnect"}
+
+        async def send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-replica", self._name.encode())]
+            unsent.put_nowait(message)
+
+        self._state.keys = call.keys
+        scope = call.scope | {"state": dict(self._shared)}
+        task = asyncio.create_task(self._handle(scope, receive, send))
+        self._running.add(task)
+        task.add_done_callback(self._running.remove)
+        task.add_done_callback(lambda _: unsent.put_nowait(None))
+        try:
+            while True:
+                ready = [await unsent.get(), *(unsent.get_nowait() for _ in range(unsent.qsize()))]
+                yield [message for message in ready if message]
+                if ready[-1] is None:
+                    return
+        finally:
+            has_left.set()
+
+    async def answer(self, call: Call) -> Answer:
+        start, *rest = [message async for ready in self.stream(call) for message in ready]
+        return Answer(self._name, start["status"], b"".join(part["body"] for part in rest))
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception:  # the app has answered with a 500
+            logger.exception("A request failed")

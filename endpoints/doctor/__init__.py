@@ -1,0 +1,1 @@
+"""`tortie doctor`: describes the machine, and rehearses a start without changing anything."""
