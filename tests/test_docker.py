@@ -57,7 +57,7 @@ def test_the_docs_list_composes_variables():
     assert set(re.findall(r"TORTIE_\w+", docs)) == set(re.findall(r"TORTIE_\w+", COMPOSE))
 
 
-def test_the_images_files_serve_a_model_and_the_health_check_follows_it(tmp_path, monkeypatch):
+def test_the_images_files_serve_a_model_and_the_health_check_follows_it(tmp_path):
     image, data = tmp_path / "image", tmp_path / "data"
     for package in ("backends", "common", "endpoints"):  # a TabbyAPI folder has these too
         (data / package).mkdir(parents=True)
@@ -76,8 +76,8 @@ def test_the_images_files_serve_a_model_and_the_health_check_follows_it(tmp_path
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     assert script_of("ENTRYPOINT") == image / "main.py"
-    monkeypatch.setattr("tests.server.ROOT", image)
-    with running_server(data, FIXTURES / "tiny-chat-4.5bpw") as server:
+    program = sys.executable, script_of("ENTRYPOINT")
+    with running_server(data, FIXTURES / "tiny-chat-4.5bpw", program=program) as server:
         assert check(server.port).returncode == 0
 
         for worker in psutil.Process(server.process.pid).children():
