@@ -20,6 +20,10 @@ class AskStats(NamedTuple):
     """Answered with EngineStats, in the order of asking."""
 
 
+class Ping(NamedTuple):
+    """Sent back between two steps, as a sign of life."""
+
+
 class Fill(NamedTuple):
     """Empties an adapter slot, and reads a stack into it. Answered with Filled."""
 
@@ -50,6 +54,6 @@ class Failed(NamedTuple):
 
 
 Output = tuple[int, Event | Failed]  # a group, and what happened to it
-Command = Submit | Cancel | AskStats | Fill | Empty
+Command = Submit | Cancel | AskStats | Ping | Fill | Empty
 # ModelInfo says that the load is done. A list holds the outputs of one step.
-Report = Progress | ModelInfo | EngineStats | Filled | Failed | list[Output]
+Report = Progress | ModelInfo | EngineStats | Ping | Filled | Failed | list[Output]

@@ -29,7 +29,9 @@ class Model:
     info: ModelInfo
     _adapter: Tenant | None = None
 
-    def __init__(self, options: LoadOptions, on_progress: OnProgress | None) -> None:
+    def __init__(
+        self, options: LoadOptions, on_progress: OnProgress | None, hang_seconds: float = 0
+    ) -> None:
         self.folder: Path = options.folder
         self.name = options.folder.name
         # The copies that `adapted` makes share all that follows, so none of it is ever rebound.
@@ -39,7 +41,7 @@ class Model:
         self._group_ids = itertools.count()
         self._groups: dict[int, asyncio.Queue[Event | Failed]] = {}
         self._stats_waiters: deque[asyncio.Queue[EngineStats | Failed]] = deque()
-        self._worker = WorkerProcess(options, self._receive)
+        self._worker = WorkerProcess(options, self._receive, hang_seconds)
         self.adapters = AdapterPool(options.adapter_slots, self._worker.send)
 
     @property
@@ -47,11 +49,18 @@ class Model:
         """Why the model can no longer generate."""
         return self._failure.result() if self._failure.done() else None
 
+    async def failed(self) -> str:
+        """Waits until there is a `failure`."""
+        return await asyncio.shield(self._failure)
+
     @classmethod
-    async def load(cls, options: LoadOptions, on_progress: OnProgress | None = None) -> Self:
+    async def load(
+        cls, options: LoadOptions, on_progress: OnProgress | None = None, hang_seconds: float = 0
+    ) -> Self:
+        """A worker that shows no sign of life for `hang_seconds` is ended. 0 is never."""
         if not options.folder.is_dir():
             raise LoadError(f"There is no model folder at {options.folder.absolute()}.")
-        model = cls(options, on_progress)
+        model = cls(options, on_progress, hang_seconds)
         try:
             tokenizer = asyncio.create_task(asyncio.to_thread(Tokenizer, options.folder))
             # The worker's verdict comes first: a missing tokenizer is the lesser fault.
@@ -64,9 +73,9 @@ class Model:
             raise
         return model
 
-    async def unload(self) -> None:
+    async def unload(self, reason: str = "The model was unloaded.") -> None:
         """Fails the running requests, and returns once all memory is free."""
-        self._fail(Failed("The model was unloaded."))
+        self._fail(Failed(reason))
         await self._worker.stop()
 
     @asynccontextmanager
@@ -82,12 +91,15 @@ class Model:
         RequestChecker(self.info, self.tokenizer).check(request)
 
     async def generate(
-        self, requests: Sequence[GenerationRequest]
+        self, requests: Sequence[GenerationRequest], checked: bool = False
     ) -> AsyncGenerator[list[Event], None]:
-        """Yields all the events that are ready. Closing it cancels what is unfinished."""
+        """Yields all the events that are ready. Closing it cancels what is unfinished.
+
+        Checking long prompts would hold up the loop, so a caller may have done so in a thread.
+        """
         if self.failure is not None:
             raise GenerationError(self.failure)
-        for request in requests:
+        for request in () if checked else requests:
             self.check(request)
         if tenant := self._adapter:
             adapter = AdapterSlot(tenant.slot, tenant.digest)
@@ -133,6 +145,7 @@ class Model:
                 self._on_progress(loaded, modules)
             case ModelInfo():
                 self.info = report
+                self._worker.works_on_cpu = report.device == "CPU"
                 self._settled.set()
             case EngineStats():
                 self._stats_waiters.popleft().put_nowait(report)

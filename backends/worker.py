@@ -2,13 +2,13 @@
 
 import gc
 import os
-import signal
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from loguru import logger
 
+from backends.child import follow_the_server
 from backends.messages import (
     AskStats,
     Cancel,
@@ -16,6 +16,7 @@ from backends.messages import (
     Empty,
     Failed,
     Fill,
+    Ping,
     Progress,
     Report,
     Submit,
@@ -35,8 +36,7 @@ _READING_POLL = 0.005  # seconds between an idle worker's looks at an adapter th
 
 
 def run(pipe: "Pipe", options: LoadOptions) -> None:
-    # Ctrl-C reaches every process of a terminal. The server decides when this one ends.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    follow_the_server()
     setup_logging()
     with suppress(EOFError, ConnectionError):  # the server has gone
         try:
@@ -92,6 +92,8 @@ def _obey(command: Command, engine: "Engine", filler: "SlotFiller", pipe: "Pipe"
             engine.cancel(group)
         case AskStats():
             pipe.send(engine.stats())
+        case Ping():
+            pipe.send(command)
         case Fill(slot, stack):
             filler.fill(slot, stack)
         case Empty(slot):

@@ -17,6 +17,25 @@ class GenerationError(TortieError):
     """The engine could not finish a request that it had accepted."""
 
 
+class RestartingError(GenerationError):
+    """The model's process has died, and is being started again."""
+
+    def __init__(self, message: str, retry_after: int) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after  # seconds
+
+
+class ShutdownError(GenerationError):
+    def __init__(self) -> None:
+        super().__init__("The server is shutting down.")
+
+
+class QueueFullError(TortieError):
+    """More replies would wait than the config allows."""
+
+    retry_after = 1  # seconds
+
+
 class RequestError(TortieError):
     """A request is at fault. `param` names its field, and `code` is for programs to match on."""
 

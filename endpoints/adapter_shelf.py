@@ -10,6 +10,7 @@ from pydantic import SecretStr
 from common.adapters import CONFIG_FILE, WEIGHTS_FILE, Adapter, find_adapter, has_adapter
 from common.config.schema import LoraConfig
 from common.downloads import DownloadSpec, download_in_thread
+from common.errors import ShutdownError
 
 _REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
@@ -45,4 +46,7 @@ class AdapterShelf:
             task = self._start_task(download_in_thread(spec, self._config.lora_dir / name))
             task.add_done_callback(lambda _: self._downloads.pop(name))
             self._downloads[name] = task
-        await asyncio.shield(self._downloads[name])
+        await asyncio.wait([download := self._downloads[name]])
+        if download.cancelled():
+            raise ShutdownError
+        download.result()

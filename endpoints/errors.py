@@ -12,7 +12,15 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from common.errors import ConfigError, GenerationError, LoadError, RequestError, TortieError
+from common.errors import (
+    ConfigError,
+    GenerationError,
+    LoadError,
+    QueueFullError,
+    RequestError,
+    RestartingError,
+    TortieError,
+)
 
 Json = dict[str, Any]
 
@@ -28,6 +36,7 @@ class Failure(NamedTuple):
         # A message may quote bad input, and half a surrogate pair has no UTF-8.
         message = self.message.encode(errors="backslashreplace").decode()
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
         error = {"message": message, "type": kind, "param": self.param, "code": self.code}
         return {"error": error | ({"trace": self.trace} if self.trace else {}), "detail": message}
 
@@ -62,6 +71,8 @@ def describe(error: Exception, send_tracebacks: bool) -> Failure:
             return Failure(401, error.detail, code="invalid_api_key")
         case HTTPException():
             return Failure(error.status_code, error.detail)
+        case QueueFullError():
+            return Failure(429, str(error), code="queue_full")
         case ClientDisconnect():
             return Failure(499, "The client closed the connection.")
     trace = "".join(traceback.format_exception(error)) if send_tracebacks else None
@@ -75,6 +86,8 @@ def describe(error: Exception, send_tracebacks: bool) -> Failure:
 def handle_errors(app: FastAPI, send_tracebacks: bool) -> None:
     async def respond(request: Request, error: Exception) -> Response:
         failure, headers = describe(error, send_tracebacks), getattr(error, "headers", None)
+        if isinstance(error, QueueFullError | RestartingError):
+            headers = {"Retry-After": str(error.retry_after)}
         if isinstance(route := request.scope.get("route"), DialectRoute):
             return route.refusal(failure, headers)
         return failure.response(headers)

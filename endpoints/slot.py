@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from loguru import logger
@@ -11,9 +11,11 @@ from loguru import logger
 from backends.model import Model
 from common.adapters import Stack, stack_bytes
 from common.config.setup import ModelSetup
-from common.errors import GenerationError, LoadError, TortieError
+from common.errors import GenerationError, LoadError, ShutdownError, TortieError
 from common.progress import OnProgress, progress_bar
 from common.templates import ChatTemplate, find_template
+from endpoints.interruption import interrupted_by
+from endpoints.recovery import Recovery
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,10 @@ class ModelSlot:
     """Requests share the model; a load waits for those that came before it, and holds back those
     that come after. Turns go in order of arrival, so neither kind can starve the other."""
 
-    def __init__(self) -> None:
+    def __init__(self, hang_seconds: float = 0) -> None:
+        self.hang_seconds = hang_seconds
+        # It takes no turn, so requests are refused at once, and a change need not wait for it.
+        self.recovery = Recovery()
         self.served: ServedModel | None = None
         # The worker has been ended on purpose. The model's info and tokenizer are still good.
         self.asleep = False
@@ -40,6 +45,17 @@ class ModelSlot:
         self._in_a_hurry = 0  # changes in the queue that will not wait for the holders
         self._may_be_free = asyncio.Event()
         self._last_used = time.monotonic()
+        self._closed = asyncio.Event()
+
+    @property
+    def restarts(self) -> int:
+        """How often a model has come back after its worker died."""
+        return self.recovery.restarts
+
+    @property
+    def is_loading(self) -> bool:
+        """Whether a change of model is under way, or waits for the running requests."""
+        return self._turn.locked()
 
     @property
     def failure(self) -> str | None:
@@ -48,26 +64,33 @@ class ModelSlot:
 
     def require(self) -> ServedModel:
         """The model as it is now, to describe it. It may be asleep."""
+        if self._closed.is_set():
+            raise ShutdownError
         if self.served is None:
             raise GenerationError(
                 "A model is being loaded. Try again when it is ready."
-                if self._turn.locked()
+                if self.is_loading
                 else "No model is loaded. Load one with /v1/model/load, or set model.model_name."
             )
         if self.failure:
-            raise GenerationError(self.failure)
+            raise self.recovery.refusal(self.failure)
         return self.served
 
     @asynccontextmanager
     async def hold(
-        self, choose: Callable[[], Awaitable[ModelSetup | None]]
+        self,
+        choose: Callable[[], Awaitable[ModelSetup | None]],
+        patience: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
     ) -> AsyncIterator[ServedModel]:
         """A model that neither idles nor makes way for another until the block ends.
 
         When this turn comes, `choose` gives a model to load first, or None for the one in place.
+        `patience` may give up the wait for the turn, but not a load, which others wait for too.
         """
         holder = object()
-        async with self._turn:
+        async with AsyncExitStack() as turn:
+            async with patience() if self.is_loading else nullcontext():
+                await turn.enter_async_context(self._turn)
             setup = await choose()
             try:
                 if setup:
@@ -109,6 +132,11 @@ class ModelSlot:
         async with self._turn_to_change(hurry=True):
             await self._vacate()
 
+    async def close(self) -> None:
+        """As `unload`, but it also fails a load that is under way, and all that comes later."""
+        self._closed.set()
+        await self.unload()
+
     def set_template(self, template: ChatTemplate | None) -> None:
         self.served = replace(self.require(), template=template)
 
@@ -122,6 +150,7 @@ class ModelSlot:
                 remaining = self._last_used + seconds - time.monotonic()
                 is_awake = not (self.asleep or self.failure)
                 if self.served and is_awake and remaining <= 0 and not self._holders:
+                    await self.recovery.stop()
                     self.asleep = True
                     await self.served.model.unload()
                     logger.info("Idle for {:g} s: unloaded until the next request.", seconds)
@@ -152,6 +181,7 @@ class ModelSlot:
         model = await self._start(setup, loras, on_progress)
         template = find_template(model.folder, setup.prompt_template)
         self.served = ServedModel(model, template, setup, loras=loras)
+        self.recovery.watch(model, self._restart)
         if template:
             logger.info("Chat template: {}", template.name)
         else:
@@ -163,24 +193,35 @@ class ModelSlot:
 
     async def _wake(self, on_progress: OnProgress | None = None) -> None:
         """After a failure the model is still asleep, since the memory may be free next time."""
-        served = self.require()
         try:
-            model = await self._start(served.setup, served.loras, on_progress)
+            model = await self._restart(on_progress)
         except LoadError as error:
             raise GenerationError(f"The idle model could not be loaded again. {error}") from error
-        self.served, self.asleep = replace(self.require(), model=model), False
+        self.recovery.watch(model, self._restart)
+
+    async def _restart(self, on_progress: OnProgress | None = None) -> Model:
+        """A new worker for the model in place, which keeps its template and adapters."""
+        assert self.served
+        model = await self._start(self.served.setup, self.served.loras, on_progress)
+        self.served, self.asleep = replace(self.served, model=model), False
+        return model
 
     async def _vacate(self) -> None:
+        await self.recovery.stop()
         served, self.served, self.asleep = self.served, None, False
         self._holders.clear()
         if served:
-            await served.model.unload()
+            reason = [str(ShutdownError())] if self._closed.is_set() else []
+            await served.model.unload(*reason)
             logger.info("Unloaded {}", served.model.name)
 
     async def _start(
         self, setup: ModelSetup, loras: Stack, on_progress: OnProgress | None
     ) -> Model:
+        if self._closed.is_set():
+            raise ShutdownError
         reserve = setup.options.adapter_reserve + stack_bytes(loras)
+        options = replace(setup.options, adapter_reserve=reserve)
         logger.info("Loading {}", setup.options.folder.name)
         with progress_bar("Loading") as show:
 
@@ -189,6 +230,7 @@ class ModelSlot:
                 if on_progress:
                     on_progress(loaded, modules)
 
-            model = await Model.load(replace(setup.options, adapter_reserve=reserve), report)
+            async with interrupted_by(self._closed.wait, ShutdownError):
+                model = await Model.load(options, report, self.hang_seconds)
         self._last_used = time.monotonic()
         return model

@@ -1,7 +1,8 @@
 """What the routes share: the settings, the keys, and the model that is being served."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any
@@ -19,10 +20,11 @@ from common.model_folders import has_model, is_tagged_letter, name_parts
 from endpoints.adapter_shelf import AdapterShelf, is_repository
 from endpoints.errors import blaming
 from endpoints.keys import Keys, Permission, offered_keys
-from endpoints.lifetime import lifetime_of
+from endpoints.lifetime import holds_of
 from endpoints.presets import Preset
 from endpoints.slot import ModelSlot, ServedModel
-from endpoints.transport import while_connected
+from endpoints.transport import connected
+from endpoints.waiting import Queue
 
 __all__ = ["ServedModel", "ServerState", "State"]
 
@@ -35,8 +37,13 @@ class ServerState:
     preset: Preset = field(default_factory=Preset)
     _tasks: set[asyncio.Task[None]] = field(default_factory=set, init=False)
     shelf: AdapterShelf = field(init=False)
+    queue: Queue = field(init=False)
+    embedding_queue: Queue = field(init=False)
 
     def __post_init__(self) -> None:
+        self.slot.hang_seconds = self.config.model.hang_seconds
+        self.queue = Queue(self.config.network.max_waiting_requests)
+        self.embedding_queue = Queue(self.config.network.max_waiting_requests)
         self.shelf = AdapterShelf(self.config.lora, self.start_task)
 
     async def load_at_start(self, name: str) -> None:
@@ -57,22 +64,37 @@ class ServerState:
         granted = {self.keys.permission(key) for key in offered_keys(request.headers)}
         return "admin" if "admin" in granted else "api" if "api" in granted else None
 
-    async def model_for(self, request: Request, name: str | None) -> ServedModel:
+    async def model_for(self, request: Request, name: str | None, choices: int = 1) -> ServedModel:
         """The model that answers a request whose `model` field is `name`, loaded first if need be.
         It generates with the adapters in force, and stays loaded until the reply has ended."""
         # A second hold could queue behind a load that is waiting for the first.
         if "served" not in request.scope:
-            with blaming("model", LoadError, DownloadError):
+            with self.queued(request, choices), blaming("model", LoadError, DownloadError):
                 request.scope["served"] = await self._hold_named(request, name)
         served: ServedModel = request.scope["served"]
         return served
 
+    @contextmanager
+    def queued(self, request: Request, choices: int) -> Iterator[None]:
+        """Around the wait for a model and its adapters. The request then keeps its places in the
+        queue until its reply is generated. Raises QueueFullError."""
+        served, is_held_up = self.slot.served, self.slot.is_loading
+        self.queue.check(choices, served.model.info.max_batch_size if served else 0, is_held_up)
+        request.scope["is_queued"] = True
+        with self.queue.holding_up(choices):
+            yield
+        holds_of(request).enter_context(self.queue.admitting(choices))
+
     async def hold_bare(self, request: Request, name: str | None = None) -> ServedModel:
         """As `model_for`, but once a request, and with no adapter: not even those in `loras`."""
         name = None if name and self._means_adapter(name) else name
-        hold = self.slot.hold(partial(self._inline_setup, request, name))
-        with blaming("model"):
-            return await lifetime_of(request).enter_async_context(hold)
+        hold = self.slot.hold(
+            partial(self._inline_setup, request, name), partial(connected, request)
+        )
+        # A request that generates nothing needs a place only if it has a load to wait for.
+        needs_place = self.slot.is_loading and "is_queued" not in request.scope
+        with self.queued(request, 1) if needs_place else nullcontext(), blaming("model"):
+            return await holds_of(request).enter_async_context(hold)
 
     async def adapt(
         self, request: Request, served: ServedModel, own: Stack, name: str | None = None
@@ -85,7 +107,8 @@ class ServerState:
         if not stack:
             return served
         hold = served.model.adapted(stack, name or served.model.name)
-        model = await while_connected(request, lifetime_of(request).enter_async_context(hold))
+        async with connected(request):
+            model = await holds_of(request).enter_async_context(hold)
         return replace(served, model=model)
 
     def names_the_model(self, name: str) -> bool:
@@ -108,10 +131,11 @@ class ServerState:
         return task
 
     async def close(self) -> None:
+        """Fails every request, running or waiting, and frees the model."""
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.slot.unload()
+        await self.slot.close()
 
     def _task_ended(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
@@ -123,7 +147,8 @@ class ServerState:
     async def _hold_named(self, request: Request, name: str | None) -> ServedModel:
         if not (name and self._means_adapter(name)):
             return await self.adapt(request, await self.hold_bare(request, name), ())
-        adapter = await self.shelf.find(name)  # a download must not keep a load waiting
+        async with connected(request):
+            adapter = await self.shelf.find(name)  # a download must not keep a load waiting
         return await self.adapt(request, await self.hold_bare(request), (adapter,), adapter.name)
 
     def _means_adapter(self, name: str) -> bool:

@@ -1,13 +1,15 @@
 """Getting a reply to a client that may leave at any moment."""
 
-import asyncio
 from collections.abc import Coroutine
+from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
 
 from fastapi import Request
 from loguru import logger
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
+
+from endpoints.interruption import interrupted_by
 
 T = TypeVar("T")
 
@@ -21,8 +23,8 @@ async def log_body(request: Request) -> None:
     logger.info("Body: {}", (await request.body()).decode(errors="replace"))
 
 
-async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
-    """Cancels `work` and raises ClientDisconnect if the client leaves before it is done.
+def connected(request: Request) -> AbstractAsyncContextManager[None]:
+    """Cancels its block and raises ClientDisconnect if the client leaves before that ends.
 
     The server does that for a stream, but would let a plain request run to its end.
     """
@@ -31,12 +33,9 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    task, watcher = asyncio.create_task(work), asyncio.create_task(disconnection())
-    try:
-        await asyncio.wait((task, watcher), return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        task.cancel()
-        watcher.cancel()
-    if not task.done():
-        raise ClientDisconnect
-    return task.result()
+    return interrupted_by(disconnection, ClientDisconnect)
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, T]) -> T:
+    async with connected(request):
+        return await work

@@ -7,12 +7,14 @@ import subprocess
 import sys
 import time
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.error import HTTPError
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
+MAIN = sys.executable, str(ROOT / "main.py")
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -47,6 +49,25 @@ class Server:
         with _DIRECT.open(urllib.request.Request(self.url + path, data, headers)) as response:
             return json.load(response)
 
+    def health(self):
+        """The status and the reply."""
+        try:
+            return 200, self.request("/health")
+        except HTTPError as error:
+            with error:
+                return error.code, json.load(error)
+
+    def workers(self):
+        """Oldest first. Unlike the rest of this file, it needs psutil."""
+        import psutil
+
+        found = []
+        for child in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.Error):  # it has ended
+                if "spawn_main" in " ".join(child.cmdline()):
+                    found.append(child)
+        return sorted(found, key=psutil.Process.create_time)
+
     def engine(self):
         return self.request("/v1/model")["engine"]
 
@@ -57,7 +78,7 @@ class Server:
 
 
 @contextmanager
-def running_server(folder, model=None, *, key="", **settings):
+def running_server(folder, model=None, *, key="", program=MAIN, **settings):
     """Serves the model folder `model` from the working directory `folder`, on a free port.
 
     `settings` become flags. Auth is off unless `key` is given, which must then be one of those
@@ -66,7 +87,7 @@ def running_server(folder, model=None, *, key="", **settings):
     defaults = {"port": 0, "disable_auth": not key}
     if model:
         defaults |= {"model_dir": model.parent, "model_name": model.name}
-    command = [sys.executable, str(ROOT / "main.py")]
+    command = list(program)
     for name, value in (defaults | settings).items():
         command += [f"--{name.replace('_', '-')}", str(value)]
     environment = {name: value for name, value in os.environ.items() if "TABBY_" not in name}

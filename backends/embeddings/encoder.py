@@ -31,6 +31,15 @@ class Encoder:
         max_seq_len = None if limit in (None, math.inf) else limit
         self.info = EmbedderInfo(str(self._model.device), dimensions, max_seq_len)
 
+    def device_works(self) -> bool:
+        """False after a CUDA fault, which lasts as long as the process."""
+        try:
+            if self._model.device.type == "cuda":
+                torch.cuda.synchronize(self._model.device)
+        except RuntimeError:
+            return False
+        return True
+
     def embed(self, batch: Batch) -> Embedded:
         self._tokens_read = 0
         vectors = self._model.encode(

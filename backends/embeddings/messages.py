@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common.errors import TortieError
+
 Input = str | list[int]  # text, or its tokens
 
 
@@ -24,3 +26,6 @@ class Batch(NamedTuple):
 class Embedded(NamedTuple):
     vectors: NDArray[np.float32]  # [inputs, dimensions]
     tokens: int  # that the model read
+
+
+Answer = EmbedderInfo | Embedded | TortieError  # to the load, and then to each batch

@@ -1,11 +1,10 @@
 """The server's handle to a loaded embedding model."""
 
 import asyncio
-import multiprocessing
 import sys
 import time
+from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -13,8 +12,10 @@ from typing import Any, Self
 import numpy as np
 from packaging.version import Version
 
+from backends.child import ChildProcess
 from backends.embeddings import worker
-from backends.embeddings.messages import Batch, Embedded, EmbedderInfo, Input
+from backends.embeddings.messages import Answer, Batch, Embedded, EmbedderInfo, Input
+from backends.messages import Failed
 from common.errors import GenerationError, LoadError, RequestError, TortieError
 
 _OLDEST_LIBRARY = "6"  # before it, a local folder's own code is run unasked
@@ -39,49 +40,41 @@ class EmbeddingModel:
 
     info: EmbedderInfo
 
-    def __init__(self, folder: Path, device: str) -> None:
+    def __init__(self, folder: Path, device: str, hang_seconds: float = 0) -> None:
         self.folder, self.name, self.device = folder, folder.name, device
         self.created = int(time.time())
-        self._unloaded = False
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=worker.run, args=(theirs, folder, device), name="tortie-embeddings", daemon=True
+        self._failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._turn = asyncio.Lock()
+        self._answers: deque[asyncio.Future[Any]] = deque()  # those owed, in order
+        self._process = ChildProcess[Batch, Answer](
+            "embedding", worker.run, (folder, device), self._receive, hang_seconds
         )
-        self._process.start()
-        theirs.close()
-        # One thread, so that questions take turns and each gets its own answer, whoever leaves.
-        self._line = ThreadPoolExecutor(1)
 
     @classmethod
-    async def load(cls, folder: Path, device: str) -> Self:
+    async def load(cls, folder: Path, device: str, hang_seconds: float = 0) -> Self:
         require_library()
-        model = cls(folder, device)
+        model = cls(folder, device, hang_seconds)
         try:
             model.info = await model._ask(None)
         except BaseException:
             await model.unload()
             raise
+        model._process.works_on_cpu = model.info.device == "cpu"
         return model
 
     async def unload(self) -> None:
         """Fails the running requests, and returns once the memory is free."""
-        self._unloaded = True
-        self._process.kill()
-        await asyncio.wrap_future(self._line.submit(self._process.join))
-        self._pipe.close()
+        self._receive(Failed("The embedding model was unloaded."))
+        await self._process.stop()
 
     @property
     def failure(self) -> str | None:
         """Why the model can no longer answer."""
-        if self._unloaded:
-            return "The embedding model was unloaded."
-        if self._process.exitcode is None:
-            return None
-        return (
-            f"The embedding process ended with status {self._process.exitcode}, perhaps for lack "
-            "of memory. Start it again with /v1/model/embedding/load."
-        )
+        return self._failure.result() if self._failure.done() else None
+
+    async def failed(self) -> str:
+        """Waits until there is a `failure`."""
+        return await asyncio.shield(self._failure)
 
     async def embed(self, inputs: Sequence[Input], dimensions: int | None = None) -> Embedded:
         """Asks for a batch at a time, so that other requests get turns and a cancel takes hold."""
@@ -99,16 +92,27 @@ class EmbeddingModel:
 
     async def _ask(self, batch: Batch | None) -> Any:
         """None awaits the end of the load."""
-        answer = await asyncio.wrap_future(self._line.submit(self._exchange, batch))
+        async with self._turn:  # here, and not in the pipe, a request that leaves costs nothing
+            if self.failure is not None:
+                raise GenerationError(self.failure)
+            self._answers.append(owed := asyncio.get_running_loop().create_future())
+            if batch:
+                self._process.send(batch)
+            answer = await owed
         if isinstance(answer, TortieError):
             raise answer
         return answer
 
-    def _exchange(self, batch: Batch | None) -> Any:
-        try:
-            if batch:
-                self._pipe.send(batch)
-            return self._pipe.recv()
-        except (EOFError, OSError):
-            self._process.join()
-            return GenerationError(self.failure)
+    def _receive(self, report: Answer | Failed) -> None:
+        if self.failure is not None:
+            return
+        if isinstance(report, Failed):
+            self._failure.set_result(report.message)
+            while self._answers:
+                self._answer(GenerationError(report.message))
+        else:
+            self._answer(report)
+
+    def _answer(self, answer: Answer) -> None:
+        if not (owed := self._answers.popleft()).cancelled():
+            owed.set_result(answer)

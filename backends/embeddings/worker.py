@@ -1,9 +1,6 @@
 """The embedding process: loads one model, then answers each batch with vectors or an error."""
 
-import multiprocessing
 import os
-import signal
-import threading
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -11,17 +8,18 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from backends.embeddings.messages import Batch, Embedded, EmbedderInfo
+from backends.child import follow_the_server
+from backends.embeddings.messages import Answer, Batch
+from backends.messages import Failed, Ping
 from common.errors import GenerationError, LoadError, TortieError
 from common.logs import setup_logging
 
 if TYPE_CHECKING:
-    Pipe = Connection[EmbedderInfo | Embedded | TortieError, Batch]
+    Pipe = Connection[Answer | Failed | Ping, Batch | Ping]
 
 
 def run(pipe: "Pipe", folder: Path, device: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the server decides when this process ends
-    threading.Thread(target=_end_with_the_server, daemon=True).start()
+    follow_the_server()
     setup_logging()
     # Read when the Hub's client is imported. A folder's files can name repositories to fetch.
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -36,11 +34,12 @@ def run(pipe: "Pipe", folder: Path, device: str) -> None:
         _give_way()
         pipe.send(encoder.info)
         while True:
-            batch = pipe.recv()
+            command = pipe.recv()
             try:
-                pipe.send(encoder.embed(batch))
+                pipe.send(command if isinstance(command, Ping) else encoder.embed(command))
             except Exception as error:
-                pipe.send(_explained(error, GenerationError, "The embedding model failed"))
+                explained = _explained(error, GenerationError, "The embedding model failed")
+                pipe.send(explained if encoder.device_works() else Failed(str(explained)))
 
 
 def _explained(error: Exception, kind: type[TortieError], summary: str) -> TortieError:
@@ -60,11 +59,3 @@ def _give_way() -> None:
     for thread in threads:
         with suppress(psutil.Error):  # it has ended
             psutil.Process(thread).nice(lower)
-
-
-def _end_with_the_server() -> None:
-    """The closed pipe would be noticed only after the load or the batch that is under way."""
-    server = multiprocessing.parent_process()
-    assert server
-    server.join()
-    os._exit(0)

@@ -6,12 +6,12 @@ from contextlib import aclosing
 
 from fastapi import Request, Response
 from pydantic_core import to_json
-from sse_starlette import EventSourceResponse
 
 from common.config import Config
 from endpoints.assistant import Arguments, CallStart, Content, Ending, Piece, Reasoning, Turn
 from endpoints.errors import Json
 from endpoints.job import Job
+from endpoints.streams import event_stream
 from endpoints.transport import data_event, while_connected
 
 Opener = Reasoning | Content | CallStart
@@ -55,7 +55,7 @@ class BlockReply(ABC):
     async def respond(self, request: Request, stream: bool, config: Config) -> Response:
         self.job.log_start(config.logging)
         if stream and not config.developer.disable_request_streaming:
-            return EventSourceResponse(self._stream(config.network.send_tracebacks), sep="\n")
+            return event_stream(request, self._stream(config.network.send_tracebacks))
         await while_connected(request, self._build())
         return Response(to_json(self.whole()), media_type="application/json")
 

@@ -10,11 +10,14 @@ from backends.embeddings.folders import find_embedding_model
 from backends.embeddings.model import EmbeddingModel, require_library
 from common.config.schema import EmbeddingsConfig
 from common.errors import GenerationError, TortieError
+from endpoints.recovery import Recovery
 
 
 class EmbeddingSlot:
-    def __init__(self, config: EmbeddingsConfig) -> None:
+    def __init__(self, config: EmbeddingsConfig, hang_seconds: float = 0) -> None:
         self.config = config
+        self.hang_seconds = hang_seconds
+        self.recovery = Recovery()
         self.model: EmbeddingModel | None = None
         self._changing = asyncio.Lock()
 
@@ -28,7 +31,7 @@ class EmbeddingSlot:
                 "set embeddings.embedding_model_name."
             )
         if failure := self.model.failure:
-            raise GenerationError(failure)
+            raise self.recovery.refusal(failure)
         return self.model
 
     async def load_configured(self) -> None:
@@ -50,7 +53,7 @@ class EmbeddingSlot:
             if old and (old.folder, old.device, old.failure) == (folder, device, None):
                 return
             logger.info("Loading {}", folder.name)
-            model = await EmbeddingModel.load(folder, device)
+            model = await EmbeddingModel.load(folder, device, self.hang_seconds)
             await self._replace(model)
             logger.info("Embedding with {} on {}", model.name, model.info.device)
 
@@ -59,10 +62,19 @@ class EmbeddingSlot:
             await self._replace(None)
 
     async def _replace(self, model: EmbeddingModel | None) -> None:
+        await self.recovery.stop()
         old, self.model = self.model, model
+        if model:
+            self.recovery.watch(model, self._restart)
         if old:
             await old.unload()
             logger.info("Unloaded {}", old.name)
+
+    async def _restart(self) -> EmbeddingModel:
+        assert self.model
+        folder, device = self.model.folder, self.model.device
+        self.model = await EmbeddingModel.load(folder, device, self.hang_seconds)
+        return self.model
 
 
 async def _slot_of(request: Request) -> EmbeddingSlot:

@@ -7,15 +7,17 @@ from uuid import uuid4
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from pydantic_core import to_json
-from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette import ServerSentEvent
 
 from endpoints.auth import require_key
 from endpoints.errors import Json
 from endpoints.job import Job
+from endpoints.json_route import JsonRoute
 from endpoints.kobold import info
 from endpoints.kobold.bodies import CountBody, GenerateBody, KeyBody
 from endpoints.kobold.generation import Generation
 from endpoints.state import ServerState, State
+from endpoints.streams import event_stream
 from endpoints.transport import log_body, while_connected
 
 
@@ -25,7 +27,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[Json]:
 
 
 router = APIRouter(prefix="/api", tags=["KoboldAI"], lifespan=_lifespan)
-_keyed = APIRouter(dependencies=[Depends(require_key)])
+_keyed = APIRouter(dependencies=[Depends(require_key)], route_class=JsonRoute)
 
 
 @_keyed.post("/v1/generate")
@@ -43,7 +45,7 @@ async def generate_stream(request: Request, body: GenerateBody, state: State) ->
     if state.config.developer.disable_request_streaming:
         return await generate(request, body, state)
     events = _stream(await _prepare(request, body, state), state.config.network.send_tracebacks)
-    return EventSourceResponse(events, sep="\n", ping_message_factory=_ping)
+    return event_stream(request, events, _ping)
 
 
 @_keyed.get("/extra/generate/check", include_in_schema=False)

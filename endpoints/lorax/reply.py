@@ -13,7 +13,7 @@ from common.config import Config
 from common.constraints import json_grammar
 from common.errors import RequestError, TortieError
 from common.generation import Event, Finish, GenerationRequest, Score, Token
-from endpoints.conversation import Message, render_conversation
+from endpoints.conversation import Message, Messages, render_conversation
 from endpoints.errors import Json, describe
 from endpoints.job import Job, text_of
 from endpoints.lorax.bodies import Parameters
@@ -27,7 +27,7 @@ _FINISH_REASONS = {
     "stop_string": "stop_sequence",
     "length": "length",
 }
-_MESSAGES = TypeAdapter(list[Message])
+_MESSAGES = TypeAdapter[list[Message]](Messages)
 
 
 class _UncutJob(Job):
@@ -160,7 +160,7 @@ def _messages(inputs: str) -> list[Message]:
         return _MESSAGES.validate_json(inputs)
     except ValidationError as error:
         fault = error.errors()[0]
-        if fault["loc"]:
+        if fault["loc"] or fault["type"] == "too_long":
             raise RequestError(f"inputs has a bad message: {fault['msg']}.", "inputs") from None
         return [Message(role="user", content=inputs)]
 

@@ -5,7 +5,6 @@ import asyncio
 from fastapi import APIRouter, Depends, Request, Response
 from loguru import logger
 from pydantic_core import to_json
-from sse_starlette import EventSourceResponse
 
 from common.errors import RequestError
 from endpoints.auth import require_key
@@ -13,6 +12,7 @@ from endpoints.lorax.bodies import EitherBody, GenerateBody, Parameters
 from endpoints.lorax.errors import LoraxRoute
 from endpoints.lorax.reply import Reply
 from endpoints.state import ServedModel, ServerState, State
+from endpoints.streams import event_stream
 from endpoints.transport import while_connected
 
 router = APIRouter(tags=["LoRAX"], dependencies=[Depends(require_key)], route_class=LoraxRoute)
@@ -45,12 +45,13 @@ async def _respond(
     stream = stream and not config.developer.disable_request_streaming
     if stream and body.parameters.best_of > 1:
         raise RequestError("best_of cannot be streamed: the best is known only at the end.")
-    served = await _adapted_model(request, body.parameters, state)
+    with state.queued(request, body.parameters.best_of):
+        served = await _adapted_model(request, body.parameters, state)
     asked = state.preset.suited_to(served.model.info.vocab_size).apply(body.parameters)
     reply = await asyncio.to_thread(Reply, body.inputs, asked, stream, served, config)
     reply.job.log_start(config.logging)
     if stream:
-        return EventSourceResponse(reply.stream(config.network.send_tracebacks), sep="\n")
+        return event_stream(request, reply.stream(config.network.send_tracebacks))
     whole = await asyncio.to_thread(
         reply.whole, await while_connected(request, reply.job.results())
     )

@@ -3,17 +3,20 @@
 import asyncio
 
 from fastapi import APIRouter, Depends, Request, Response
-from sse_starlette import EventSourceResponse
 
 from endpoints.auth import require_key
+from endpoints.json_route import JsonRoute
 from endpoints.openai.bodies import ChatBody, CompletionBody, GenerationBody
 from endpoints.openai.chat import ChatReply
 from endpoints.openai.reply import Reply
 from endpoints.openai.text import TextReply
 from endpoints.state import ServerState, State
+from endpoints.streams import event_stream
 from endpoints.transport import log_body, while_connected
 
-router = APIRouter(prefix="/v1", tags=["OpenAI"], dependencies=[Depends(require_key)])
+router = APIRouter(
+    prefix="/v1", tags=["OpenAI"], dependencies=[Depends(require_key)], route_class=JsonRoute
+)
 
 
 @router.post("/completions")
@@ -21,7 +24,7 @@ async def complete_text(request: Request, body: CompletionBody, state: State) ->
     """Continue a text. With `stream`, the reply is server-sent events."""
     if state.config.logging.log_requests:
         await log_body(request)
-    served = await state.model_for(request, body.model)
+    served = await state.model_for(request, body.model, body.n * len(body.prompts))
     preset = state.preset.suited_to(served.model.info.vocab_size)
     reply = await asyncio.to_thread(TextReply, preset.apply(body), served, state.config)
     return await _respond(request, body, reply, state)
@@ -32,7 +35,7 @@ async def complete_chat(request: Request, body: ChatBody, state: State) -> Respo
     """Write the assistant's next message. With `stream`, the reply is server-sent events."""
     if state.config.logging.log_requests or state.config.logging.log_chat_completion_requests:
         await log_body(request)
-    served = await state.model_for(request, body.model)
+    served = await state.model_for(request, body.model, body.n)
     preset = state.preset.suited_to(served.model.info.vocab_size)
     reply = await asyncio.to_thread(ChatReply, preset.apply(body), served, state.config)
     return await _respond(request, body, reply, state)
@@ -45,7 +48,7 @@ async def _respond(
     reply.job.log_start(config.logging)
     if body.stream and not config.developer.disable_request_streaming:
         chunks = reply.stream(body.stream_options.include_usage, config.network.send_tracebacks)
-        return EventSourceResponse(chunks, sep="\n")
+        return event_stream(request, chunks)
     results = await while_connected(request, reply.job.results())
     # Scored prompts can make a reply of megabytes.
     return Response(await asyncio.to_thread(reply.whole, results), media_type="application/json")

@@ -9,7 +9,6 @@ from http.client import HTTPConnection
 
 import httpx
 import openai
-import psutil
 import pytest
 from huggingface_hub import constants
 
@@ -98,15 +97,10 @@ def ids(response):
     return [card["id"] for card in response.json()["data"]]
 
 
-def workers(server):
-    children = psutil.Process(server.process.pid).children(recursive=True)
-    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
-
-
 @contextmanager
 def frozen_stream(server, http):
     """The lines of a stream that cannot end before its worker, which this also gives, resumes."""
-    [worker] = workers(server)
+    [worker] = server.workers()
     worker.suspend()
     body = {"prompt": "1, 2, 3,", "max_tokens": 8, "temperature": 0, "stream": True}
     with http.stream("POST", "/v1/completions", json=body) as response:
@@ -155,9 +149,9 @@ def test_a_load_as_sillytaverns_loader_sends_it(http):
 
 def test_loading_the_loaded_model_only_says_finished(server, http):
     serve(http, "cat")
-    before = workers(server)
+    before = server.workers()
     assert [event["status"] for event in load(http, "cat")] == ["finished"]
-    assert workers(server) == before
+    assert server.workers() == before
 
 
 def test_retrieving_one_card(server, http, connect):
@@ -274,7 +268,7 @@ def test_a_load_waits_for_a_stream_and_outlives_its_client_but_none_starts_for_n
         worker.resume()
         assert "".join(event["choices"][0]["text"] for event in events_of(lines)) == expected
         assert later.result().json()["model"] == "mistral"
-    assert len(workers(server)) == 1
+    assert len(server.workers()) == 1
 
 
 def test_requests_that_name_two_models_each_get_their_own(http):
@@ -295,7 +289,7 @@ def test_skip_queue_and_unload_fail_a_stream_even_behind_a_waiting_load(server, 
         assert http.post("/v1/model/unload").status_code == 200
         assert events_of(lines)[-1]["error"]["message"] == "The model was unloaded."
         assert events_of(progress)[-1]["status"] == "finished"
-    assert workers(server) == []
+    assert server.workers() == []
     assert http.get("/health").status_code == 200
     assert "No model is loaded" in http.get("/v1/model").json()["detail"]
 
@@ -308,7 +302,7 @@ def test_a_failed_load_leaves_no_model_and_can_be_repeated(server, http):
     [event] = load(http, "cat")
     weights.write_bytes(content)
     assert "output.safetensors" in event["error"]["message"]
-    assert (http.get("/v1/model").status_code, workers(server)) == (503, [])
+    assert (http.get("/v1/model").status_code, server.workers()) == (503, [])
     assert complete(http, "cat").json()["model"] == "cat"
 
 
@@ -364,7 +358,7 @@ def test_an_idle_model_frees_its_memory_and_comes_back_as_it_was(tmp_path):
         wait_until(lambda: "Idle for" in server.log())
         asleep = http.get("/v1/model").json()
         assert (asleep["engine"], asleep["parameters"]["prompt_template"]) == (None, "alpaca")
-        assert (http.get("/health").status_code, workers(server)) == (200, [])
+        assert (http.get("/health").status_code, server.workers()) == (200, [])
 
         model.rename(away := tmp_path / "away")
         refusal = complete(http, None)

@@ -9,13 +9,19 @@ from common.errors import RequestError
 from endpoints.auth import require_key
 from endpoints.blocks.body import admit
 from endpoints.errors import Failure
+from endpoints.json_route import JsonRoute
 from endpoints.openai.responses.bodies import ResponsesBody
-from endpoints.openai.responses.history import conversation_of
+from endpoints.openai.responses.history import conversation_of, sources_of
 from endpoints.openai.responses.reply import ResponseReply
 from endpoints.openai.responses.store import Store, not_stored
 from endpoints.state import State
 
-router = APIRouter(prefix="/v1/responses", tags=["OpenAI"], dependencies=[Depends(require_key)])
+router = APIRouter(
+    prefix="/v1/responses",
+    tags=["OpenAI"],
+    dependencies=[Depends(require_key)],
+    route_class=JsonRoute,
+)
 
 # This dialect's names for the fields that a chat's errors blame.
 _FIELDS = {"messages": "input", "response_format": "text.format"}
@@ -27,7 +33,7 @@ async def create_response(
 ) -> Response:
     """Write the assistant's next turn. With `stream`, the reply is server-sent events."""
     served, body = await admit(request, body, state)
-    items = conversation_of(body, store)
+    items = await asyncio.to_thread(conversation_of, body, sources_of(body, store))
     try:
         reply = await asyncio.to_thread(ResponseReply, served, body, items, store)
     except RequestError as error:

@@ -1,0 +1,74 @@
+"""Uvicorn's server, with a bound on how long it waits: for a reader, and at a stop."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from loguru import logger
+from sse_starlette.sse import AppStatus
+
+_LAST_WORDS_SECONDS = 1  # for the errors that end a drain to reach their clients
+_STALL_SECONDS = 60
+
+
+class BoundedServer(uvicorn.Server):
+    def __init__(
+        self,
+        config: uvicorn.Config,
+        drain_seconds: float,
+        fail_all: Callable[[], Coroutine[Any, Any, None]],
+    ) -> None:
+        """`fail_all` ends the requests that the drain has left."""
+        super().__init__(config)
+        self._drain_seconds = drain_seconds
+        self._fail_all = fail_all
+        self._loop = asyncio.get_running_loop()
+        self._second_signal = asyncio.Event()
+        AppStatus.enable_automatic_graceful_drain = False  # it cuts every stream at the signal
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit:
+            self._loop.call_soon_threadsafe(self._second_signal.set)
+        else:
+            super().handle_exit(sig, frame)
+
+    async def main_loop(self) -> None:
+        sweeper = asyncio.create_task(self._drop_stalled_readers())
+        await super().main_loop()
+        sweeper.cancel()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if running := len(self.server_state.tasks):
+            message = "Stopping: {} requests have {:g} s to end. Ctrl-C again ends them now."
+            logger.info(message, running, self._drain_seconds)
+        async with asyncio.TaskGroup() as tasks:
+            limit = tasks.create_task(self._end_the_drain(tasks))
+            await super().shutdown(sockets)
+            limit.cancel()
+
+    async def _end_the_drain(self, tasks: asyncio.TaskGroup) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._second_signal.wait(), self._drain_seconds)
+        tasks.create_task(self._fail_all())
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for task in self.server_state.tasks:  # those that do not notice that their client is gone
+            task.cancel()
+
+    async def _drop_stalled_readers(self) -> None:
+        """Or a client that stays connected and never reads would keep its reply in memory."""
+        unsent: dict[asyncio.Transport, int] = {}
+        while True:
+            await asyncio.sleep(_STALL_SECONDS)
+            transports = (connection.transport for connection in self.server_state.connections)
+            before, unsent = unsent, {it: it.get_write_buffer_size() for it in transports}
+            for transport, size in unsent.items():
+                if size and size == before.get(transport):
+                    logger.warning("Dropped a client that read nothing for {} s.", _STALL_SECONDS)
+                    transport.abort()
