@@ -8,6 +8,7 @@ from loguru import logger
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
+from rich.table import Column
 
 OnProgress = Callable[[int, int], None]  # how much is done, and how much there is
 
@@ -21,9 +22,11 @@ def progress_bar(description: str, in_bytes: bool = False) -> Iterator[OnProgres
     if in_bytes and not console.is_interactive:
         yield progress_lines(description)
         return
+    unbroken = Column(no_wrap=True)  # these two would wrap in a narrow window
+    sizes = DownloadColumn(table_column=unbroken), TransferSpeedColumn(table_column=unbroken)
     with Progress(
         *Progress.get_default_columns(),
-        *((DownloadColumn(), TransferSpeedColumn()) if in_bytes else ()),
+        *(sizes if in_bytes else ()),
         console=console,
         transient=True,
         redirect_stdout=False,

@@ -1,5 +1,9 @@
+import re
+
+import pytest
+
 from common.downloads import DownloadSpec, download
-from common.progress import progress_lines
+from common.progress import progress_bar, progress_lines
 
 
 def test_a_line_comes_at_each_tenth_or_after_ten_seconds(log):
@@ -22,3 +26,16 @@ def test_a_small_download_off_a_terminal_logs_its_size_and_progress(hub, log, tm
         "Downloading 2 files of owner/cat (4.0 kB)",
         "Downloading: 75% (3.0 kB of 4.0 kB)",
     ]
+
+
+@pytest.mark.parametrize("columns", [12, 32, 40, 60, 120])
+@pytest.mark.parametrize("in_bytes", [False, True])
+def test_a_bar_is_one_line_in_any_window(columns, in_bytes, monkeypatch, capsys):
+    """The redraw of a taller one would erase the log's last line."""
+    for variable in {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(columns)}.items():
+        monkeypatch.setenv(*variable)
+    with progress_bar("Downloading", in_bytes) as show:
+        show(4 * 10**9, 8 * 10**9)
+    shown = re.sub(r"\x1b\[[\d;?]*[a-zA-Z]", "", capsys.readouterr().err)
+    assert "Do" in shown
+    assert shown.count("\n") == 1
