@@ -7,6 +7,8 @@ export const BROKEN_OFF = "The connection was lost before the end.";
 
 let key = forTab.get("key") ?? forDevice.get("key") ?? "";
 
+export const hasKey = () => key !== "";
+
 export function useKey(newKey, remember) {
   key = newKey;
   forTab.set("key", remember ? null : key);

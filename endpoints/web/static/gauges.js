@@ -28,7 +28,7 @@ function gauge(name, used, total, reading) {
     "div",
     { className: "gauge" },
     element("div", { className: "row" }, ...caption),
-    element("progress", { max: total, value: used, role: "meter", ariaLabel: name }),
+    element("progress", { max: total, value: used, ariaHidden: "true" }), // the caption says it
   );
 }
 

@@ -7,7 +7,7 @@ import { onChange } from "./status.js";
 
 const speaker = byId("speaker");
 
-/** Gives `onChoices` each list of choices as it arrives, and returns the usage. */
+/** Gives `onChoices` those that have arrived, at most once a frame, and returns the usage. */
 export async function generate(path, fields, signal, onChoices) {
   const body = {
     ...samplerFields(),
@@ -15,10 +15,19 @@ export async function generate(path, fields, signal, onChoices) {
     stream_options: { include_usage: true },
     ...fields,
   };
+  const unshown = [];
+  const show = () => unshown.length && onChoices(unshown.splice(0));
   let usage;
-  for await (const events of stream(path, body, signal)) {
-    onChoices(events.flatMap((event) => event.choices));
-    usage ??= events.at(-1)?.usage;
+  try {
+    for await (const events of stream(path, body, signal)) {
+      if (!unshown.length) requestAnimationFrame(show);
+      for (const event of events) {
+        unshown.push(...event.choices);
+        usage ??= event.usage;
+      }
+    }
+  } finally {
+    show(); // a hidden tab has no frames
   }
   if (!usage) throw new Error(BROKEN_OFF);
   return usage;

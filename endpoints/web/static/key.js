@@ -1,6 +1,6 @@
 // Asks for a key when the server wants one, and keeps only a key that it has accepted.
 
-import { request, useKey } from "./api.js";
+import { hasKey, request, useKey } from "./api.js";
 import { byId } from "./dom.js";
 import { onStatus, refresh } from "./status.js";
 
@@ -12,6 +12,7 @@ let wasLocked = false;
 function ask() {
   form.reset();
   problem.textContent = "";
+  byId("forget-key").hidden = !hasKey();
   dialog.showModal();
 }
 

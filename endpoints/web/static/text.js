@@ -31,7 +31,6 @@ async function complete(text, branch) {
   let hasBegun = false;
   const outcome = await task.run(async (signal) => {
     const usage = await generate("v1/completions", fields, signal, (choices) => {
-      if (!choices.length) return;
       if (!hasBegun) { // a refusal leaves the last result in place
         hasBegun = true;
         view.clear();

@@ -19,7 +19,8 @@ export class TokenView {
   constructor(onBranch) {
     this.onBranch = onBranch;
     this.#list.addEventListener("click", ({ target }) => {
-      if (target !== this.#list) this.select([...this.#list.children].indexOf(target));
+      if (!this.select([...this.#list.children].indexOf(target))) return;
+      byId("alternatives").scrollIntoView({ block: "nearest" }); // on a phone they are below
     });
     this.#list.addEventListener("keydown", (event) => {
       if (!(event.key in STEPS) || event.altKey || event.metaKey) return;

@@ -1,0 +1,318 @@
+"""The page, in a real browser, against one server that these tests may change."""
+
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.endpoints.adapters import ANSWER, PIRATE, QUESTION, adapter_server
+from tests.endpoints.metrics import scrape
+from tests.endpoints.support import ADMIN_KEY, API_KEY, TINY_CHAT, http_client
+from tests.endpoints.web.browser import (
+    CHROMIUM,
+    PHONE,
+    button,
+    field,
+    running_browser,
+    say,
+    view,
+)
+from tests.hub import files_of
+from tests.server import wait_until
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on the PATH")
+expect.set_options(timeout=60_000)
+
+MARKUP = "<img src=x onerror=alert(1)>"
+MODEL = "cat &lt; é"  # Windows allows no < in a folder's name
+
+
+@pytest.fixture(scope="module")
+def server_and_hub(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("page")
+    shutil.copytree(TINY_CHAT, folder / "models" / MODEL, copy_function=shutil.copyfile)
+    settings = {"model_dir": "models", "model_name": MODEL, "log_prompt": True, "reasoning": True}
+    with adapter_server(folder, **settings) as both:
+        yield both
+
+
+@pytest.fixture
+def server(server_and_hub):
+    return server_and_hub[0]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with running_browser() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser, server):
+    """Opens the page afresh. No script may fail, break the policy, or call another host."""
+    faults, pages = [], []
+
+    def note(message):
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            faults.append(message.text)
+
+    def visit(key=API_KEY, prefix="", **options):
+        pages.append(page := browser.new_page(**options))
+        page.set_default_timeout(60_000)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", note)
+        home = f"{server.url}{prefix}/"
+        page.on("request", lambda it: it.url.startswith(home) or faults.append(it.url))
+        if prefix:  # as a proxy strips it
+            page.route("**", lambda it: it.continue_(url=it.request.url.replace(prefix, "")))
+        page.goto(home)
+        if key:
+            enter_key(page, key)
+            expect(page.locator("#speaker option").first).to_have_text(MODEL)
+        return page
+
+    yield visit
+    for page in pages:
+        page.close()
+    assert faults == []
+
+
+def enter_key(page, key):
+    field(page, "Key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def last_reply(page):
+    """Once it has ended."""
+    reply = field(page, "Reply").last
+    expect(reply.locator(".hint")).not_to_be_empty()
+    return reply
+
+
+def words(page):
+    return last_reply(page).locator(".words").inner_text()
+
+
+def amend_chats(page, **fields):
+    """For what the page has no control for."""
+    page.route(
+        "**/chat/completions", lambda it: it.continue_(post_data=it.request.post_data_json | fields)
+    )
+
+
+def problem(page):
+    return page.get_by_role("alert")
+
+
+def test_it_asks_for_a_key_and_keeps_it_only_as_long_as_told(visit):
+    page = visit(key=None)
+    expect(page.get_by_role("dialog")).to_contain_text("api_tokens.yml")
+    enter_key(page, "clé 世界")
+    expect(problem(page)).to_have_text("The server does not know that key.")
+    enter_key(page, f" api_key: {API_KEY} ")
+    expect(page.locator("#serving")).to_have_text(MODEL)
+    assert API_KEY not in page.evaluate("JSON.stringify(localStorage)")
+
+    page.reload()
+    view(page, "Models")
+    expect(page.locator("#loaded-name")).to_have_text(MODEL)
+    expect(button(page, "Unload")).to_be_hidden()
+    button(page, "Enter the admin key").click()
+    field(page, "Remember it on this device").check()
+    enter_key(page, ADMIN_KEY)
+    expect(button(page, "Unload")).to_be_visible()
+    assert ADMIN_KEY in page.evaluate("JSON.stringify(localStorage)")
+
+    button(page, "Key").click()
+    button(page, "Forget it").click()
+    expect(page.locator("#serving")).to_have_text("No key")
+    assert "marker" not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+
+
+def test_a_chat_by_keyboard_under_a_prefix(visit):
+    page = visit(prefix="/a/prefix")
+    field(page, "Message").focus()
+    page.keyboard.type("My name is Ada.\n")
+    assert words(page) == "Nice to meet you, Ada."
+    page.keyboard.type("What is my name?\n")
+    assert words(page) == "Your name is Ada."
+    expect(last_reply(page)).to_contain_text(re.compile(r"6 tokens at [\d,]+ a second"))
+
+    button(page, "New chat").press("Enter")
+    page.keyboard.type("What is 3 + 4?\n")
+    assert words(page) == "The answer is 7."
+    expect(page.get_by_text("3 plus 4 is 7.")).to_be_hidden()
+    page.get_by_text("Reasoning").press("Enter")
+    expect(page.get_by_text("3 plus 4 is 7.")).to_be_visible()
+    page.reload()
+    assert words(page) == "The answer is 7."
+
+
+def test_regenerating_takes_the_adapter_the_system_prompt_and_the_samplers(visit, server):
+    page = visit()
+    say(page, QUESTION)
+    assert words(page) == ANSWER
+    page.locator("#speaker").select_option("pirate")
+    button(page, "Regenerate").click()
+    assert words(page) == PIRATE
+    expect(field(page, "Reply")).to_have_count(1)
+
+    page.get_by_label("System prompt").fill("Be brief.")
+    field(page, "Temperature slider").press("Home")
+    expect(field(page, "Temperature")).to_have_value("0")
+    page.get_by_text("More samplers").click()
+    field(page, "Longest chat reply").fill("2")
+    with page.expect_request("**/chat/completions") as sent:
+        button(page, "Regenerate").click()
+    assert sent.value.post_data_json["temperature"] == 0
+    expect(last_reply(page)).to_contain_text("cut at the length limit · 2 tokens")
+    assert "system\nBe brief." in server.log()
+
+    overrides = {"temperature": {"override": 0.3, "force": True}, "min_p": {"override": 0.2}}
+    with http_client(server, ADMIN_KEY) as http:
+        http.post("/v1/sampling/override/switch", json={"overrides": overrides})
+        page.reload()
+        expect(field(page, "Min P")).to_have_value("0.2")
+        http.post("/v1/sampling/override/unload")
+    expect(field(page, "Temperature (forced)")).to_be_disabled()
+    expect(field(page, "Temperature (forced)")).to_have_value("0.3")
+
+
+def test_a_refusal_is_a_sentence_and_loses_nothing(visit):
+    page = visit()
+    field(page, "Top P").fill("7")
+    say(page, "Hello")
+    expect(problem(page)).to_contain_text("top_p: ")
+    expect(field(page, "Message")).to_have_value("Hello")
+    button(page, "Reset").click()
+
+    page.route("**/v1/**", lambda route: route.fulfill(status=502, body="<h1>Bad gateway</h1>"))
+    button(page, "Send").click()
+    expect(problem(page)).to_have_text("The server, or a proxy, answered with error 502.")
+    expect(page.locator("#serving")).to_have_text("Offline")
+    page.unroute("**/v1/**")
+    expect(page.locator("#serving")).to_have_text(MODEL)
+    amend_chats(page, stream=False)  # as with developer.disable_request_streaming
+    button(page, "Send").click()
+    assert words(page) == "Hello! How can I help you today?"
+
+
+def test_stop_cancels_the_work_and_keeps_the_words(visit, server):
+    page = visit()
+    amend_chats(page, ban_eos_token=True, max_tokens=10**6)
+    say(page, "Count to 99.")
+    expect(field(page, "Reply")).to_contain_text("1, 2, 3")
+    expect(page.locator("#queue")).to_have_text("1 running, 0 waiting")
+    expect(page.locator("#speed-now")).not_to_have_text("0")
+    button(page, "Stop").click()
+    expect(last_reply(page)).to_contain_text("stopped")
+    assert words(page).startswith("1, 2, 3")
+    wait_until(server.is_idle)
+    assert "then cancelled" in server.log()
+
+
+def test_what_a_model_writes_stays_text(visit):
+    page = visit()
+    written = f"{MARKUP} **bold** `<b>` 2**3**4 [a](b)\n```html\n{MARKUP}\n```\nEnd"
+    amend_chats(page, regex_pattern=re.sub(r"[][()*]", r"\\\g<0>", written))
+    say(page, MARKUP)
+    reply = last_reply(page).locator(".words")
+    assert reply.text_content() == f"{MARKUP} bold <b> 2**3**4 [a](b){MARKUP}End"
+    tags = reply.locator("*").evaluate_all("all => all.map(it => it.localName)")
+    assert tags == ["strong", "code", "pre"]
+    expect(field(page, "You")).to_have_text(MARKUP)
+
+
+def test_tokens_show_their_probabilities_and_branch(visit):
+    page = visit()
+    prompt = "<|im_start|>user\nPick a colour.<|im_end|>\n<|im_start|>assistant\n"
+    field(page, "Temperature").fill("0")
+    view(page, "Text")
+    field(page, "Text to continue").fill(prompt)
+    button(page, "Continue").click()
+    chosen = page.get_by_role("listbox").get_by_role("option", selected=True)
+    expect(chosen).to_have_text("red")
+    expect(chosen).to_have_attribute("data-surprise", "0")
+    rows = page.locator("#alternatives button")
+    for place, row in enumerate((r"red5\d\.\d%", r"green2\d\.\d%", r"blue(19|20)\.\d%")):
+        expect(rows.nth(place)).to_have_text(re.compile(row))
+
+    rows.nth(1).click()
+    expect(chosen).to_have_text("green")
+    expect(chosen).to_have_attribute("data-surprise", "1")
+    page.keyboard.press("Home")
+    page.keyboard.press("ArrowRight")
+    expect(chosen).to_have_text("user")
+
+    text = f"🙂 世界 {MARKUP}"  # characters of several tokens each
+    field(page, "Text to continue").fill(text)
+    field(page, "New tokens").fill("0")
+    button(page, "Continue").click()
+    expect(page.get_by_role("listbox")).to_have_text(text)
+    assert page.locator("#tokens span").all_text_contents()[:4] == ["🙂", " ", "世", "界"]
+
+
+def test_every_view_fits_a_phone_and_both_themes_apply(visit, server):
+    page = visit(color_scheme="dark", **PHONE)
+    say(page, "a" * 200)
+    card = {"number": 1, "name": "NVIDIA T4", "used_bytes": 3 * 2**29, "total_bytes": 15 * 2**30}
+    status = server.request("/v1/status") | {"gpus": [card]}
+    page.route("**/v1/status", lambda route: route.fulfill(json=status))
+    expect(page.locator("#memory")).to_contain_text("GPU 1: T41.5 of 15.0 GiB")
+    for name in ("Text", "Models", "Chat", "Settings"):
+        view(page, name)
+        expect(page.locator("body")).to_have_attribute("data-view", name.lower())
+        edges = "all => all.map(it => it.getBoundingClientRect().right)"
+        assert max(page.locator("body *").evaluate_all(edges)) <= PHONE["viewport"]["width"]
+    expect(page.locator("body")).to_have_css("background-color", "rgb(25, 22, 20)")
+    field(page, "Theme").select_option("light")
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(250, 247, 242)")
+
+
+def test_a_dead_worker_shows_and_is_counted(visit, server):
+    page = visit()
+    [worker] = server.workers()
+    worker.suspend()
+    say(page, "Count to 77.")
+    wait_until(lambda: "Count to 77." in server.log())
+    hung = scrape(server)
+    assert (hung["model_ready"], "replies_running" in hung) == (1, False)
+    worker.kill()
+    expect(problem(page)).to_contain_text("process")
+    expect(field(page, "Message")).to_have_value("Count to 77.")
+    assert scrape(server)["requests_total", "failed"] == 1
+    wait_until(lambda: scrape(server)["worker_restarts_total"] == 1)
+    expect(page.locator("#serving")).to_have_text(MODEL)
+
+
+def test_unloading_downloading_and_loading(visit, server_and_hub):
+    server, hub = server_and_hub
+    hub.repositories["owner/kitten"] = {"4.5bpw": files_of(TINY_CHAT)}
+    page = visit(ADMIN_KEY)
+    view(page, "Models")
+    button(page, "Unload").click()
+    expect(page.locator("#notice")).to_contain_text("No model is loaded.")
+    assert scrape(server)["model_ready"] == 0
+
+    field(page, "Repository").fill("owner/kitten")
+    field(page, "Branch").fill("9bpw")
+    button(page, "Download").click()
+    expect(problem(page)).to_contain_text("it has no branch, tag or commit '9bpw'.")
+    field(page, "Branch").fill("4.5bpw")
+    hub.pause_at = 500_000
+    button(page, "Download").click()
+    expect(page.locator("#download-form")).to_contain_text(re.compile(r"MiB of [\d.]+ MiB"))
+    assert field(page, "Downloading").evaluate("bar => bar.position") < 1
+    hub.resume.set()
+    expect(page.locator("#download-form")).to_contain_text("Saved in")
+
+    page.get_by_label("Model folder").select_option("kitten")
+    field(page, "Context length").fill("512")
+    button(page, "Load").click()
+    expect(field(page, "Loading")).to_be_visible()
+    assert scrape(server)["model_ready"] == 0
+    expect(page.locator("#serving")).to_have_text("kitten")
+    expect(page.locator("#loaded-facts")).to_contain_text("512 tokens")
+    expect(problem(page)).to_have_count(0)
