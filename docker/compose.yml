@@ -31,6 +31,7 @@ services:
               count: all
               capabilities: [gpu]
     init: true
+    stop_grace_period: 15s # longer than network.drain_seconds
     restart: unless-stopped
 
 volumes:

@@ -15,6 +15,7 @@ from common.config.schema import NetworkConfig
 from common.errors import ConfigError
 from endpoints.connections import BoundedServer
 from endpoints.cors import OriginPolicy
+from endpoints.request_heads import BoundedHeads
 
 _Step = Callable[[], Coroutine[Any, Any, None]]
 
@@ -29,6 +30,7 @@ def serve_on(
         OriginPolicy(app, network),
         log_config=None,
         access_log=False,
+        http=BoundedHeads,
         ws="none",
         lifespan="on",
         # Longer than clients keep an idle connection, or one may be closed as they reuse it.

@@ -12,9 +12,8 @@ router = APIRouter(tags=["Server"])
 _APIS = {"oai": ("openai", "OpenAI API", "/v1"), "kobold": ("koboldai", "KoboldAI API", "/api")}
 
 
-@router.get("/", include_in_schema=False)
 async def home() -> RedirectResponse:
-    """For a person who opens the address in a browser."""
+    """What `/` answers to a client that is no browser. endpoints/web has the route."""
     return RedirectResponse("docs")  # relative, to hold behind a proxy's prefix
 
 

@@ -6,17 +6,20 @@ from fastapi import Response
 from pydantic_core import to_json
 
 from endpoints.errors import DialectRoute, Failure, Json
+from endpoints.json_route import JsonRoute
 
 
-class AnthropicRoute(DialectRoute):
+class AnthropicRoute(DialectRoute, JsonRoute):
     def refusal(self, failure: Failure, headers: Mapping[str, str] | None) -> Response:
         body = error_body(failure.body()["error"])
+        if failure.status == 413:
+            body["error"]["type"] = "request_too_large"
         return Response(to_json(body), failure.status, headers, "application/json")
 
 
 def error_body(error: Json) -> Json:
     """From OpenAI's error object. It is also the event that ends a failed stream."""
-    kind = "api_error" if error["type"] == "server_error" else "invalid_request_error"
+    kind = "api_error" if error["type"] == "server_error" else error["type"]
     message = error["message"]
     if error["code"] == "invalid_api_key":
         kind = "authentication_error"

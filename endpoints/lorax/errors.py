@@ -6,6 +6,7 @@ from fastapi import Response
 from fastapi.responses import JSONResponse
 
 from endpoints.errors import DialectRoute, Failure, Json
+from endpoints.json_route import JsonRoute
 
 # By our status: LoRAX's, and its name for the kind.
 _KINDS = {
@@ -17,7 +18,7 @@ _KINDS = {
 }
 
 
-class LoraxRoute(DialectRoute):
+class LoraxRoute(DialectRoute, JsonRoute):
     def refusal(self, failure: Failure, headers: Mapping[str, str] | None) -> Response:
         return JSONResponse(error_body(failure), _kind(failure)[0], headers)
 

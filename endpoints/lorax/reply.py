@@ -6,12 +6,11 @@ from dataclasses import replace
 from statistics import fmean
 from uuid import uuid4
 
-from loguru import logger
 from pydantic import TypeAdapter, ValidationError
 
 from common.config import Config
 from common.constraints import json_grammar
-from common.errors import RequestError, TortieError
+from common.errors import RequestError
 from common.generation import Event, Finish, GenerationRequest, Score, Token
 from endpoints.conversation import Message, Messages, render_conversation
 from endpoints.errors import Json, describe
@@ -88,8 +87,7 @@ class Reply:
                 async for batch in batches:
                     yield b"".join(map(encode, batch))
         except Exception as error:
-            if not isinstance(error, TortieError):
-                logger.opt(exception=error).error("{} failed", self.job.id)
+            self.job.report(error, send_tracebacks)  # logs it; the shape is not LoRAX's
             yield data_event(error_body(describe(error, send_tracebacks)))
 
     def _sequence(self, result: Event) -> Json:

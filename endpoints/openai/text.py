@@ -22,11 +22,14 @@ class TextReply(Reply):
     def __init__(self, body: CompletionBody, served: ServedModel, config: Config) -> None:
         """Tokenises, so it belongs in a thread. Raises RequestError."""
         tokenizer = served.model.tokenizer
-        requests = (_request(body, prompt, tokenizer, config) for prompt in body.prompts)
+        prompts = [
+            tokenizer.encode(prompt, body.add_bos_token) if isinstance(prompt, str) else prompt
+            for prompt in body.prompts
+        ]
+        shared = _request(body, prompts[0], tokenizer, config)  # a grammar is checked only once
         if body.output_schema is not None:
-            grammar = json_grammar(body.output_schema, "response_format")
-            requests = (replace(request, grammar=grammar) for request in requests)
-        samples = [body.samples(request) for request in requests]
+            shared = replace(shared, grammar=json_grammar(body.output_schema, "response_format"))
+        samples = [body.samples(replace(shared, prompt=ids)) for ids in prompts]
         super().__init__(Job(f"cmpl-{uuid4().hex}", served.model, samples))
         self._echo = body.echo
         self._offsets = [0] * len(self.job.requests)  # characters sent so far, by choice
@@ -98,9 +101,8 @@ class TextReply(Reply):
 
 
 def _request(
-    body: CompletionBody, prompt: str | list[int], tokenizer: Tokenizer, config: Config
+    body: CompletionBody, ids: list[int], tokenizer: Tokenizer, config: Config
 ) -> GenerationRequest:
-    ids = tokenizer.encode(prompt, body.add_bos_token) if isinstance(prompt, str) else prompt
     return replace(
         body.request(ids, tokenizer),
         max_tokens=body.max_tokens if body.echo else body.max_tokens or None,

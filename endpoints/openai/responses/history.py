@@ -1,11 +1,16 @@
 """Gathers a request's whole conversation, from its body and from stored responses."""
 
+from collections.abc import Mapping
+from functools import cache
+
 from pydantic_core import from_json
 
 from common.errors import RequestError
+from common.limits import LONGEST_TEXT
+from endpoints.errors import Json
 from endpoints.openai.responses.bodies import ResponsesBody
 from endpoints.openai.responses.items import ITEM, Item, ItemReference
-from endpoints.openai.responses.store import ResponseStore, not_stored
+from endpoints.openai.responses.store import ResponseStore, Stored, not_stored
 
 
 def item_id(kind: str, response_id: str, index: int) -> str:
@@ -13,25 +18,43 @@ def item_id(kind: str, response_id: str, index: int) -> str:
     return f"{kind}_{response_id.removeprefix('resp_')}_{index}"
 
 
-def conversation_of(body: ResponsesBody, store: ResponseStore) -> list[Item]:
+def sources_of(body: ResponsesBody, store: ResponseStore) -> dict[str, Stored]:
+    """The stored responses that the body names, for a thread, which must not use the store."""
+    names = [_source(item.id) for item in body.input if isinstance(item, ItemReference)]
+    names += [body.previous_response_id] if body.previous_response_id else []
+    return {name: stored for name in names if (stored := store.get(name))}
+
+
+def conversation_of(body: ResponsesBody, store: ResponseStore | Mapping[str, Stored]) -> list[Item]:
     """Raises RequestError."""
+
+    @cache
+    def output_of(response_id: str) -> dict[str, Json]:
+        stored = store.get(response_id)
+        return {it["id"]: it for it in from_json(stored.response)["output"]} if stored else {}
+
     items = []
     if previous := body.previous_response_id:
         if not (stored := store.get(previous)):
             code = "previous_response_not_found"
             raise RequestError(not_stored(previous), "previous_response_id", code)
-        earlier = from_json(stored.input) + from_json(stored.response)["output"]
+        earlier = from_json(stored.input) + list(output_of(previous).values())
         items = [ITEM.validate_python(item) for item in earlier]
+    referred = 0  # characters: a short reference can stand for a long text, many times over
     for item in body.input:
-        items.append(_find(item.id, store) if isinstance(item, ItemReference) else item)
+        if isinstance(item, ItemReference):
+            if (found := output_of(_source(item.id)).get(item.id)) is None:
+                raise RequestError(not_stored(item.id), "input")
+            item = ITEM.validate_python(found)
+            if (referred := referred + len(item.model_dump_json())) > LONGEST_TEXT:
+                message = f"input: References may stand for at most {LONGEST_TEXT} characters."
+                raise RequestError(message, "input")
+        items.append(item)
     if not (items or body.instructions):
         raise RequestError("input: Send a string, or a list of items.", "input")
     return items
 
 
-def _find(wanted: str, store: ResponseStore) -> Item:
-    stored = store.get("resp_" + wanted.partition("_")[2].partition("_")[0])
-    for item in from_json(stored.response)["output"] if stored else ():
-        if item["id"] == wanted:
-            return ITEM.validate_python(item)
-    raise RequestError(not_stored(wanted), "input")
+def _source(wanted: str) -> str:
+    """The response that an item's id names."""
+    return "resp_" + wanted.partition("_")[2].partition("_")[0]
