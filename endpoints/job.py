@@ -70,7 +70,7 @@ class Job:
     async def events(self) -> AsyncGenerator[list[Event], None]:
         """All the events that are ready, at each turn. Closing it cancels what is unfinished."""
         try:
-            async with aclosing(self.model.generate(self.requests)) as batches:
+            async with aclosing(self.model.generate(self.requests, checked=True)) as batches:
                 async for batch in batches:
                     self._meter.count(batch)
                     for event in batch:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 
+from common.errors import ShutdownError
 from endpoints.errors import Json, describe
 from endpoints.transport import data_event
 
@@ -20,5 +21,6 @@ class ProgressStream:
         work.add_done_callback(lambda _: self._events.put_nowait(None))
         while (event := await self._events.get()) is not None:
             yield data_event(event)
-        if not work.cancelled() and isinstance(error := work.exception(), Exception):
+        error = ShutdownError() if work.cancelled() else work.exception()
+        if isinstance(error, Exception):
             yield data_event(describe(error, self._send_tracebacks).body())
