@@ -210,7 +210,7 @@ def _explain(error: Exception, spec: DownloadSpec) -> str:
         case errors.GatedRepoError():
             return "it is gated. Accept its terms on the Hub, and give a token"
         case errors.RevisionNotFoundError():
-            return f"it has no branch, tag or commit {spec.revision!r}"
+            return f"it has no branch, tag or commit {spec.revision or 'main'!r}"
         case errors.RepositoryNotFoundError():
             return "there is no such repository, or it is private and needs a token"
         case errors.HFValidationError():

@@ -39,7 +39,7 @@ def serve_on(
 
     async def run() -> None:
         await prepare()
-        logger.info("Serving on {0} (try it at {0}/docs)", address_of(listener))
+        logger.info("Serving on {0} (open it in a browser)", address_of(listener))
         await BoundedServer(settings, network.drain_seconds, fail_all).serve([listener])
 
     loop_factory = settings.get_loop_factory()  # uvloop, where it is installed
