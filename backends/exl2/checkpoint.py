@@ -1,9 +1,12 @@
 """The tensors of a model folder, mapped from its safetensors files."""
 
+import os
 import re
+from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
+from loguru import logger
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -14,6 +17,7 @@ from common.model_files import missing_shards, why_no_weights
 
 # A vision model's text half, as older and newer Transformers name it.
 _TEXT_HALF = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
+_SHARD = re.compile(r"(?P<name>.+)-\d+-of-(?P<count>\d+)\.safetensors")
 
 
 def our_name(stored: str, renames: Renames) -> str:
@@ -23,17 +27,51 @@ def our_name(stored: str, renames: Renames) -> str:
     return stored
 
 
+def _left_over(paths: list[Path]) -> list[Path]:
+    """The shards of other copies, which stay behind when one with more or fewer is downloaded over
+    them. Read together, they would make a model of parts of each."""
+    copies = defaultdict[str, dict[int, list[Path]]](dict)  # by name, then number of shards
+    for path in paths:
+        if shard := _SHARD.fullmatch(path.name):
+            copies[shard["name"]].setdefault(int(shard["count"]), []).append(path)
+    left_over = []
+    for name, by_count in copies.items():
+        if len(by_count) > 1:
+            kept = by_count.pop(_current(name, by_count))
+            others = [path for shards in by_count.values() for path in shards]
+            logger.warning(
+                "{} holds shards of several copies. Reading {} and its set, and not {}.",
+                *(kept[0].parent, kept[0].name, ", ".join(path.name for path in others)),
+            )
+            left_over += others
+    return left_over
+
+
+def _current(name: str, by_count: dict[int, list[Path]]) -> int:
+    """Of the whole sets, the one that the index names, or else the newest."""
+
+    def merit(count: int) -> tuple[bool, bool, float]:
+        shards = by_count[count]
+        index = shards[0].with_name(f"{name}.safetensors.index.json")
+        indexed = index.is_file() and os.fsencode(shards[0].name) in index.read_bytes()
+        return len(shards) == count, indexed, shards[0].lstat().st_mtime
+
+    return max(by_count, key=merit)
+
+
 class Checkpoint:
     def __init__(self, folder: Path, renames: Renames = ()) -> None:
         self.folder = folder
         # By our name: the file, and its name there.
         self._files: dict[str, tuple[safe_open, str]] = {}
-        # No shard index is read: the converter writes none, and a copied one is stale. Hidden
+        # No index is relied on: the converter writes none, and a copied one is stale. Hidden
         # files are the `._name` twins that macOS leaves on other file systems.
         paths = sorted(folder.glob("[!.]*.safetensors"))
         if not paths:
             raise LoadError(why_no_weights(folder))
-        for path in paths:
+        self.left_over = _left_over(paths)
+        self.paths = [path for path in paths if path not in self.left_over]
+        for path in self.paths:
             try:
                 file = safe_open(path, framework="pt")
             except (SafetensorError, OSError) as error:

@@ -68,7 +68,7 @@ def quantise_model(
         quantised = (_quantise(model, job, matrices, device, pool) for job in track(jobs))
         tensors = chain(_kept(model), chain.from_iterable(quantised))
         text_half = ((stored_name(key, model.shape), tensor) for key, tensor in tensors)
-        save_shards(chain(text_half, _vision_half(source)), folder)
+        save_shards(chain(text_half, _vision_half(model)), folder)
         add_other_files(model, folder, {"bits": bits, "head_bits": head_bits})
 
 
@@ -132,9 +132,9 @@ def _kept(model: Source) -> Named:
                 yield key, _as_fp16(model.checkpoint[key], key)
 
 
-def _vision_half(folder: Path) -> Named:
+def _vision_half(model: Source) -> Named:
     """Unchanged, for the programs that can use it."""
-    for path in sorted(folder.glob("[!.]*.safetensors")):
+    for path in model.checkpoint.paths:
         with safe_open(path, "pt") as file:
             for stored in file.keys():  # noqa: SIM118 - it is no dict
                 if (key := stored.removeprefix("model.")).startswith(_VISION_HALF):

@@ -50,6 +50,8 @@ def obstacle(source: Source) -> str | None:
 
 
 def why_unreadable(source: Source) -> str | None:
+    if left_over := source.checkpoint.left_over:
+        return f"exllamav2 would mix in the shards of another copy, such as {left_over[0].name}"
     try:
         importlib.import_module("exllamav2.conversion.tokenize")  # needs pandas and fastparquet
         exllamav2 = importlib.import_module("exllamav2")
@@ -96,7 +98,7 @@ def _config_text(source: Source) -> str:
 
 def _claim(work: Path, source: Source, bits: float, head_bits: int) -> None:
     """The converter would resume any job that it finds, whatever it is asked for."""
-    files = sorted(source.folder.glob("[!.]*.safetensors"))
+    files = source.checkpoint.paths
     request = {
         "source": str(source.folder.resolve()),
         "bits": bits,
