@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from backends.exl2.formats.bitstream import pack
 from backends.exl2.formats.exl2 import WIDTHS
 
 # The smallest group that EXL2 allows. Without calibration, its closer scales are worth more than
@@ -62,8 +63,8 @@ def quantise_matrix(
         groups = pad(weight[block].float(), (0, padding))
         ceiling, steps = _search_scales(groups, importance[block].float(), width)
         levels = _round(groups, _scale(ceiling, steps), width) + 2 ** (width - 1)
-        codes = _pack((steps - 1).view(-1, 8, 1), 4).view(len(block), -1)
-        return _pack(levels, width).flatten(0, 1), codes, ceiling.flatten().half()
+        codes = pack((steps - 1).flatten(1).T, 4).T.contiguous()
+        return pack(levels.flatten(0, 1), width), codes, ceiling.flatten().half()
 
     results = pool.map(quantise_block, blocks) if pool else map(quantise_block, blocks)
     words, scales, ceilings = zip(*results, strict=True)
@@ -108,16 +109,3 @@ def _scale(ceiling: Tensor, steps: Tensor) -> Tensor:
 def _round(groups: Tensor, scale: Tensor, width: int) -> Tensor:
     half = 2 ** (width - 1)
     return (groups / scale).round_().clamp_(-half, half - 1)
-
-
-def _pack(values: Tensor, width: int) -> Tensor:
-    """[G, V, N] whole numbers as int32 [G, V * width / 32, N]: a bit stream, lowest bit first."""
-    count = values.shape[1]
-    values = values.int()
-    words = values.new_zeros(len(values), count * width // 32, values.shape[2])
-    for index in range(count):
-        word, shift = divmod(index * width, 32)
-        words[:, word] |= values[:, index] << shift
-        if shift + width > 32:
-            words[:, word + 1] |= values[:, index] >> (32 - shift)
-    return words
