@@ -21,6 +21,7 @@ from common.errors import LoadError
 # Some trainers leave the adapter's name, such as `default`, before `weight`.
 _HALF = re.compile(r"(?:base_model\.model\.)?(?P<module>.+)\.lora_(?P<half>[AB])(\.\w+)?\.weight")
 _MATRIX = re.compile(r"(?:model\.)?layers\.(?P<layer>\d+)\.(?:self_attn|mlp)\.(?P<name>\w+)\.")
+_TEXT_MODEL = re.compile(r"(?:model\.)?layers\.|lm_head\.")
 _VISION = re.compile(r"(^|\.)(visual|vision_tower|multi_modal_projector)\.")
 _FUSED: dict[str, tuple[Target, ...]] = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
@@ -79,6 +80,11 @@ def _tensors(folder: Path) -> dict[str, Tensor]:
     try:
         # Not mapped: a trainer that rewrote the file meanwhile would then crash the worker.
         return safetensors.torch.load(path.read_bytes())
+    except FileNotFoundError:
+        raise LoadError(
+            f"{folder} has no {WEIGHTS_FILE}. If it was published only as adapter_model.bin, save "
+            "it again with PEFT."
+        ) from None
     except OSError as error:
         raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
     except SafetensorError as error:
@@ -103,12 +109,17 @@ def _modules(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 def _locate(module: str, shape: Architecture) -> tuple[int, dict[Target, tuple[int, int]]]:
     """The module's layer, and the rows and columns of each matrix that it stands for."""
     sizes = _sizes(shape)
-    match = _MATRIX.fullmatch(our_name(f"{module}.", shape.family.renames))
+    name = our_name(f"{module}.", shape.family.renames)
+    if not _TEXT_MODEL.match(name):
+        raise LoadError(
+            f"It changes {module}, which this model lacks. Was it trained for another model?"
+        )
+    match = _MATRIX.fullmatch(name)
     named = _FUSED.get(match["name"], (match["name"],)) if match else ()
     if not match or any(target not in sizes for target in named):
         raise LoadError(
             f"It changes {module}. In this model Tortie adapts only each layer's "
-            f"{', '.join(sizes)}. {MERGE_INSTEAD}."
+            f"{', '.join(sizes)}{', and no expert' if shape.experts else ''}. {MERGE_INSTEAD}."
         )
     if (layer := int(match["layer"])) >= shape.layers:
         raise LoadError(
@@ -127,7 +138,6 @@ def _sizes(shape: Architecture) -> dict[Target, tuple[int, int]]:
         "v_proj": (hidden, keys),
         "o_proj": (queries, hidden),
     }
-    if not shape.experts:
-        sizes |= {"gate_proj": (hidden, inner)} if shape.family.gated else {}
-        sizes |= {"up_proj": (hidden, inner), "down_proj": (inner, hidden)}
-    return sizes
+    # A model with experts may have dense layers too. The store knows which.
+    sizes |= {"gate_proj": (hidden, inner)} if shape.family.gated else {}
+    return sizes | {"up_proj": (hidden, inner), "down_proj": (inner, hidden)}

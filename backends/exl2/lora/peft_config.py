@@ -39,6 +39,8 @@ class PeftConfig(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        if not path.exists():
+            raise LoadError(f"{path} is gone. Put the adapter back, or unload it.")
         raw = {key: value for key, value in read_json(path).items() if value is not None}
         if (kind := raw.get("peft_type")) != "LORA":
             raise LoadError(f"Its peft_type is {kind or 'missing'}, and Tortie applies only LORA.")

@@ -10,7 +10,6 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from backends.engine.pages import pages_for
-from backends.exl2.architecture import Experts
 from backends.exl2.families import FAMILIES
 from backends.exl2.loader import load
 from backends.exl2.lora.peft import read_stack
@@ -44,6 +43,10 @@ CASES = {
     "fused by head": ("GPTBigCodeForCausalLM multi-head", EVERY_MATRIX),
     "no gate": ("Starcoder2ForCausalLM", EVERY_MATRIX),
     "experts": ("MixtralForCausalLM", {"target_modules": ["q_proj", "o_proj"]}),
+    "beside experts": (
+        "Qwen3MoeForCausalLM",
+        {"target_modules": ["0.mlp.gate_proj", "0.mlp.up_proj", "0.mlp.down_proj", "v_proj"]},
+    ),
     "vision": ("Gemma3ForConditionalGeneration", {"target_modules": ["q_proj", "down_proj"]}),
 }
 PREFIX = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -169,6 +172,8 @@ def test_a_bad_config_is_refused(pirate, settings, cause):
         (lambda all_: {k: t * torch.nan for k, t in all_.items()}, "not finite"),
         (lambda all_: {k: t / 0 for k, t in all_.items()}, "not finite"),
         (renaming("self_attn.o_proj", "mlp.experts.0.up_proj"), "changes .*experts"),
+        (renaming("model.layers", "transformer.h"), "which this model lacks.*another model"),
+        (renaming("model.layers.0.self_attn.o_proj", "lm_head"), "lm_head.*Merge the adapter"),
         (renaming("layers.3", "layers.4"), "has 4 layers"),
     ],
 )
@@ -182,7 +187,6 @@ def test_bad_weights_are_refused(pirate, change, cause):
     ("shape", "cause"),
     [
         ({"hidden": 512}, "trained for another model"),
-        ({"experts": Experts(4, 2, 64, True)}, "changes .*mlp.down_proj"),
         ({"family": FAMILIES["Starcoder2ForCausalLM"]}, "changes .*gate_proj"),
     ],
 )
@@ -194,11 +198,14 @@ def test_another_models_adapter_is_refused(shape, cause):
 def test_cut_missing_and_pickled_files_are_named(pirate):
     weights = pirate / WEIGHTS_FILE
     weights.write_bytes(weights.read_bytes()[:-1])
-    for cause, suffix in ("incomplete", ".bin"), ("pickled", ".gone"), ("cannot be read", ".x"):
+    for cause, suffix in ("incomplete", ".bin"), ("pickled", ".gone"), ("has no adapter_m", ".x"):
         assert stack_bytes((Adapter("it", pirate),)) == 0
         with pytest.raises(LoadError, match=cause):
             read(pirate)
         weights = weights.rename(weights.with_suffix(suffix))
+    shutil.rmtree(pirate)
+    with pytest.raises(LoadError, match=f"{CONFIG_FILE} is gone"):
+        read(pirate)
 
 
 def test_files_as_other_tools_save_them(pirate):
