@@ -1,8 +1,10 @@
 """The handle and its worker process."""
 
 import asyncio
+import gc
 import subprocess
 import sys
+import weakref
 from contextlib import aclosing
 
 import psutil
@@ -44,6 +46,27 @@ def test_a_worker_that_dies_fails_its_requests_and_later_ones():
         await model.unload()
 
     asyncio.run(scenario())
+
+
+def test_an_unload_returns_all_that_the_load_took():
+    async def scenario():
+        me = psutil.Process()
+        model = await Model.load(OPTIONS, hang_seconds=1000)
+        children = [child for child in me.children() if child not in before]
+        tokenizer = weakref.ref(model.tokenizer)
+        await model.unload()
+        del model
+        await asyncio.sleep(0)
+        assert tokenizer() is None  # a server that runs for months collects rarely
+        left = [child.cmdline() for child in children if child.is_running()]
+        assert all("resource_tracker" in str(command) for command in left)
+
+    before = psutil.Process().children()
+    gc.disable()
+    try:
+        asyncio.run(scenario())
+    finally:
+        gc.enable()
 
 
 def test_a_failed_load_leaves_no_process(tmp_path):
