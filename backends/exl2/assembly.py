@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 import torch
+from loguru import logger
 from torch import Tensor
 
 from backends.engine.pages import PAGE_SIZE
 from backends.exl2.blueprint import Blueprint
 from backends.exl2.decoder import Embedding, Head, Layer, Stage
+from backends.exl2.formats import DenseMatrix
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.mlp import build_mlp
 from backends.exl2.parameters import Attention, Norm, Rotation
@@ -43,7 +45,26 @@ def build_stage(
         layers.append(_build_layer(model, kernels, index, cache))
         on_module()
     capturable = ops.capturable and all(layer.mlp.capturable for layer in layers)
+    _warn_of_slow_paths(model, kernels, indices, capturable)
     return Stage(ops, capturable, embedding, layers, shape.residual_scale, head)
+
+
+def _warn_of_slow_paths(model: Blueprint, kernels: Kernels, indices: range, graphs: bool) -> None:
+    matrices = [matrix for index in indices for matrix in model.weights.layers[index].matrices]
+    quantised = [matrix for matrix in matrices if not isinstance(matrix, DenseMatrix)]
+    if unsuited := sum(not kernels.preferred.supports(matrix) for matrix in quantised):
+        logger.warning(
+            "{} of {} matrices do not suit the {} kernel, so torch decodes them at every step, "
+            "which is slow. docs/formats.md says what each kernel runs.",
+            unsuited,
+            len(matrices),
+            kernels.preferred.name,
+        )
+    if kernels.ops.capturable and not graphs:
+        logger.warning(
+            "The experts run one by one, without CUDA graphs, which is slow. The cuda kernel "
+            "batches those of a quantised model, and model.quantize makes one."
+        )
 
 
 def _build_layer(model: Blueprint, kernels: Kernels, index: int, cache: Tensor) -> Layer:
@@ -52,6 +73,9 @@ def _build_layer(model: Blueprint, kernels: Kernels, index: int, cache: Tensor) 
     def moved(norm: Norm | None) -> Norm | None:
         return None if norm is None else norm.to(device)
 
+    groups = [source.qkv, [source.output], *(mlp.matrices for mlp in source.mlps)]
+    fast = [group for group in groups if kernels.for_matrices(*group) is kernels.preferred]
+    kernels.preferred.expect([matrix for group in fast for matrix in group])
     rotation = Rotation(torch.empty(0, device=device))
     if rope := shape.ropes[index]:
         frequencies = rope.frequencies(shape.rotary_dim).to(device)

@@ -9,6 +9,7 @@ from backends.exl2.kernels.choice import Kernels
 from backends.exl2.plan import MIB, Footprint
 
 _LIBRARIES = 256 * MIB  # cuBLAS, loaded kernels, CUDA graphs and the allocator's rounding
+_ROUNDING = MIB  # on average, of a layer's allocation
 _SCORING_BYTES = 12  # per logit: it, its logprob, and top-k's temporaries
 _SAMPLING_BYTES = 88  # per logit, with every stage in use
 
@@ -20,8 +21,11 @@ def measure(model: Blueprint, kernels: Kernels, chunk_size: int, batch_size: int
         return sum(kernels.for_matrices(matrix).size(matrix) for matrix in matrices)
 
     ops, norm = kernels.ops, 4 * shape.hidden
-    layer = weights.layers[0]
-    scratch = max(kernels.for_matrices(matrix).scratch(layer) for matrix in layer.matrices)
+    scratch = max(
+        kernel.scratch(layer)
+        for layer in weights.layers
+        for kernel in {*map(kernels.for_matrices, layer.matrices)}
+    )
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
     # A token's float32 residual, and all that it has at once in its widest moment.
     token = 4 * shape.hidden + ops.dtype.itemsize * (3 * shape.hidden + 3 * shape.inner + attention)
@@ -33,9 +37,10 @@ def measure(model: Blueprint, kernels: Kernels, chunk_size: int, batch_size: int
     logits = weights.head.columns * max(LOGIT_ROWS * _SCORING_BYTES, sampled * _SAMPLING_BYTES)
     sampling = scratch + 6 * shape.hidden * chunk_size + logits
     fixed = _LIBRARIES + ops.scratch(shape)
+    beside = 4 * norm + (_ROUNDING if ops.device.type == "cuda" else 0)
     length, dtype = model.cache.vector(ops.dtype)
     return Footprint(
-        layers=tuple(4 * norm + size(*layer.matrices) for layer in weights.layers),
+        layers=tuple(beside + size(*layer.matrices) for layer in weights.layers),
         head=norm + size(weights.head),
         cache_per_token=2 * shape.kv_heads * length * dtype.itemsize,
         working=fixed + forward,

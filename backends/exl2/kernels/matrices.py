@@ -64,6 +64,9 @@ class MatrixKernel(ABC):
     def scratch(self, layer: LayerWeights) -> int:
         """At most how many bytes a product in the layer borrows, beyond its input and output."""
 
+    def expect(self, matrices: Sequence[Matrix]) -> None:  # noqa: B027 - most kernels need not know
+        """Says which matrices are built next."""
+
     @abstractmethod
     def linear(self, matrix: Matrix) -> Projection: ...
 

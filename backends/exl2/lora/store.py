@@ -44,20 +44,18 @@ class AdapterStore:
     def load(self, slot: int, weights: AdapterWeights) -> None:
         """Empties the slot, and fills it unless it raises a LoadError."""
         self.drop(slot)
-        if not self._sites:
-            self._sites = [
-                [_sites_of(layer, stage.ops, self.slots) for layer in stage.layers]
-                for stage in self._stages
-            ]
-            self._on_first_load(self)
-        self._sizes[slot] = self._sizes_if_it_fits(weights)
         try:
+            if not self._sites:
+                self._prepare()
+            self._sizes[slot] = self._sizes_if_it_fits(weights)
             for index, (_, sites) in enumerate(self._layers()):
                 for site in sites.values():
                     site.fill(slot, [weights.get((index, target)) for target in site.targets])
         except torch.OutOfMemoryError:
             self.drop(slot)
-            raise NoRoom("The GPU has no memory left for the adapter.") from None
+            raise NoRoom(
+                "The GPU has no memory left for the adapter. Raise lora.lora_reserve."
+            ) from None
 
     def drop(self, slot: int) -> None:
         if self._sizes.pop(slot, None) is not None:
@@ -70,6 +68,17 @@ class AdapterStore:
         stage = self._stages[index]
         pairs = zip(stage.layers, self._sites[index], strict=True)
         return replace(stage, layers=[_adapted(*pair, stage.ops, tiles) for pair in pairs])
+
+    def _prepare(self) -> None:
+        self._sites = [
+            [_sites_of(layer, stage.ops, self.slots) for layer in stage.layers]
+            for stage in self._stages
+        ]
+        try:
+            self._on_first_load(self)
+        except torch.OutOfMemoryError:
+            self._sites = []
+            raise
 
     def _layers(self) -> Iterator[tuple[int, dict[Target, Site]]]:
         """Every layer's stage and sites."""

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from backends.exl2.loader import load
 from backends.exl2.lora.peft import read_stack
-from backends.exl2.lora.store import NoRoom
+from backends.exl2.lora.store import AdapterStore, NoRoom
 from backends.exl2.lora.weights import LowRank
 from common.adapters import find_adapter
 from common.errors import LoadError
@@ -66,3 +66,18 @@ def test_an_adapter_that_cannot_be_held_is_refused_and_leaves_the_slot_empty():
         runner.adapters.load(1, {(0, "o_proj"): factors(16)})
     runner.adapters.drop(0)
     runner.adapters.load(1, {(0, "o_proj"): factors(16)})
+
+
+def test_running_out_of_memory_for_the_first_graphs_refuses_only_that_adapter():
+    runner, captures = runner_on("cpu", "torch"), []
+
+    def capture(store):
+        captures.append(store)
+        if len(captures) == 1:
+            raise torch.OutOfMemoryError
+
+    store = AdapterStore(runner._stages, runner.adapters.shape, 1, [0], capture)
+    with pytest.raises(NoRoom, match="no memory left"):
+        store.load(0, {})
+    store.load(0, {})
+    assert len(captures) == 2

@@ -38,6 +38,7 @@ EVERY_STAGE = SamplerSettings(
 # The widths of an 8B model, which decide what a step borrows.
 SHAPES = {
     "cuda with experts": Shape(layers=2, experts=8),
+    "cuda with small experts": Shape(hidden=2048, inner=768, layers=6, experts=128),
     "cuda with GPTQ": Shape(layers=8, uniform="gptq"),
 }
 

@@ -1,6 +1,7 @@
 """The `cuda` matrix kernel: which matrices it takes, and which of them it fuses."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from backends.exl2.architecture import Activation, Experts
 from backends.exl2.formats import DenseMatrix, Matrix
 from backends.exl2.kernels.cuda.experts import Mixture
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
-from backends.exl2.kernels.cuda.packing import Packable, coding_of, fits, lay_out, places_of
+from backends.exl2.kernels.cuda.packing import Arena, Packable, coding_of, fits, lay_out, places_of
 from backends.exl2.kernels.cuda.product import (
     MOST_PACKED_TOKENS,
     MOST_TOKEN_TILES,
@@ -37,17 +38,20 @@ class CudaKernel(MatrixKernel):
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
+        self._arena: Arena | None = None
 
     def supports(self, matrix: Matrix) -> bool:
         return not isinstance(matrix, DenseMatrix) and fits(matrix)
 
     def size(self, matrix: Matrix) -> int:
-        layout = lay_out(_packable(matrix))
-        return int(layout.strips * layout.strip_bytes) + 4 * matrix.rows + 2 * matrix.columns
+        return lay_out(_packable(matrix)).nbytes + 4 * matrix.rows + 2 * matrix.columns
 
     def scratch(self, layer: LayerWeights) -> int:
         joined = sum(matrix.rows * matrix.columns for matrix in layer.qkv)
         return 2 * max(joined, *(matrix.rows * matrix.columns for matrix in layer.matrices))
+
+    def expect(self, matrices: Sequence[Matrix]) -> None:
+        self._arena = Arena(self._launcher.device, [*map(_packable, matrices)])
 
     def linear(self, matrix: Matrix) -> Projection:
         return self._fuse([matrix], Output.HALVES)
@@ -91,13 +95,13 @@ class CudaKernel(MatrixKernel):
         # Gate and up are stored with their columns in the order of down's rows.
         widening, down = [_packable(gate), _packable(up)], _packable(down)
         order = None if (places := places_of(down)) is None else places.argsort()
-        return (
-            PackedProduct(self._launcher, widening, Output.GATED, order, activation, at_once),
-            PackedProduct(self._launcher, [down], Output.HALVES, at_once=at_once),
-        )
+        make = partial(PackedProduct, self._launcher, at_once=at_once, arena=self._arena)
+        return make(widening, Output.GATED, order, activation), make([down], Output.HALVES)
 
     def _fuse(self, matrices: Sequence[Matrix], output: Output) -> Projection:
-        product = PackedProduct(self._launcher, [*map(_packable, matrices)], output)
+        product = PackedProduct(
+            self._launcher, [*map(_packable, matrices)], output, arena=self._arena
+        )
         return Projection(product, self._places(matrices[0]))
 
     def _places(self, matrix: Matrix) -> Tensor | None:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -48,6 +49,11 @@ class Packed(ctypes.Structure):
         return int(self.ends[-1])
 
     @property
+    def nbytes(self) -> int:
+        """In whole lines of the caches."""
+        return -(-int(self.strips) * int(self.strip_bytes) // 128) * 128
+
+    @property
     def columns(self) -> int:
         return int(self.strips) * STRIP_COLUMNS
 
@@ -55,6 +61,20 @@ class Packed(ctypes.Structure):
 class PackedMatrix(NamedTuple):
     layout: Packed
     memory: Tensor  # what `layout.data` points into
+
+
+class Arena:
+    """One allocation for many matrices. Torch would round each up, by a fifth for small experts."""
+
+    def __init__(self, device: torch.device, matrices: Sequence[Packable] = ()) -> None:
+        size = sum(lay_out(matrix).nbytes for matrix in matrices)
+        self._rest = torch.empty(size, dtype=torch.uint8, device=device)
+
+    def take(self, size: int) -> Tensor:
+        if size > len(self._rest):
+            return self._rest.new_empty(size)
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
 
 
 def fits(matrix: Packable) -> bool:
@@ -97,10 +117,12 @@ def lay_out(matrix: Packable) -> Packed:
     )
 
 
-def pack(launcher: Launcher, matrix: Packable, column_sources: Tensor | None) -> PackedMatrix:
+def pack(
+    launcher: Launcher, matrix: Packable, column_sources: Tensor | None, arena: Arena | None = None
+) -> PackedMatrix:
     """Column j of the result is column `column_sources[j]` of the matrix."""
     device, layout = launcher.device, lay_out(matrix)
-    memory = torch.empty(layout.strips * layout.strip_bytes, dtype=torch.uint8, device=device)
+    memory = (arena or Arena(device)).take(layout.nbytes)
     layout.data, layout.gain = memory.data_ptr(), 1
     if isinstance(matrix, Exl2Matrix):
         # As exl2.cuh explains. The gain must itself be a half, which holds for scales up to 64.

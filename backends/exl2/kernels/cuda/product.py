@@ -10,7 +10,14 @@ from torch.nn.functional import linear
 
 from backends.exl2.architecture import Activation
 from backends.exl2.kernels.cuda.launcher import WARP, Card, Launcher
-from backends.exl2.kernels.cuda.packing import Packable, Packed, PackedMatrix, coding_of, pack
+from backends.exl2.kernels.cuda.packing import (
+    Arena,
+    Packable,
+    Packed,
+    PackedMatrix,
+    coding_of,
+    pack,
+)
 
 # Above this, decoding each weight once for cuBLAS beats decoding it for every 32 tokens.
 MOST_PACKED_TOKENS = 128
@@ -53,12 +60,13 @@ class PackedProduct:
         column_sources: Tensor | None = None,
         activation: Activation = Activation.SILU,
         at_once: int = 1,
+        arena: Arena | None = None,
     ) -> None:
         """`at_once` says how many such products a token needs in one launch, as experts do."""
         self._defines = coding_of(matrices[0]).defines
         self._launcher = launcher
         self._output = output
-        self._parts = [pack(launcher, matrix, column_sources) for matrix in matrices]
+        self._parts = [pack(launcher, matrix, column_sources, arena) for matrix in matrices]
         self._bias = None
         if any(matrix.bias is not None for matrix in matrices):
             biases = [torch.zeros(m.columns) if m.bias is None else m.bias for m in matrices]

@@ -1,5 +1,8 @@
 """The whole decoder on our kernels. Unlike test_decoder.py, this also runs in the emulator."""
 
+import re
+from functools import partial
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,6 +16,8 @@ from backends.exl2.kernels.cuda.ops import CudaOps
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from common.loading import LoadOptions
 from tests.backends.exl2.factories import FIXTURES, chunk_of, error
+from tests.backends.exl2.formats import packers
+from tests.backends.exl2.test_families import save_random
 
 
 @pytest.mark.parametrize(
@@ -34,3 +39,17 @@ def test_logits_match_the_reference(launcher, name):
         batch = Batch.unpack(torch.from_numpy(packed).to(device), end - start, spans)
         logits.append(stage.head.logits(stage.forward(batch.ids, batch)))
     assert error(torch.cat(logits)[:, :1000], reference["logits"][:23]) < 5e-3
+
+
+def test_slow_paths_are_logged(emulated_turing, tmp_path, warnings):
+    save_random(tmp_path / "dense", "MixtralForCausalLM")
+    narrow = partial(packers.gptq, group_size=16)
+    folder, _ = packers.write_model(
+        tmp_path / "dense", tmp_path / "gptq", narrow, packers.GPTQ, "self_attn"
+    )
+    model, launcher = Blueprint.read(LoadOptions(folder)), emulated_turing
+    fallback = TorchKernel(launcher.device, torch.half)
+    kernels = Kernels(CudaOps(launcher, model.shape), CudaKernel(launcher), fallback)
+    assert not build_stage(model, kernels, range(2), True, 256, lambda: None).capturable
+    assert re.match(r"8 of \d+ matrices do not suit the cuda kernel", warnings[0])
+    assert "without CUDA graphs" in warnings[1]

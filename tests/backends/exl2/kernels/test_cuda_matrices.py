@@ -171,6 +171,18 @@ def test_a_token_gets_the_same_bits_in_any_short_batch(launcher):
         assert torch.equal(project(x[:tokens].flip(0))[-1:], alone)
 
 
+def test_expected_matrices_share_one_allocation(launcher):
+    matrices, kernel = [exl2_matrix([(bits, 128)], 32) for bits in (3, 4, 5)], CudaKernel(launcher)
+    kernel.expect(matrices[:2])
+    products = [kernel.linear(matrix) for matrix in matrices]
+    first, second, third = (p.apply._parts[0].memory.untyped_storage().data_ptr() for p in products)
+    assert first == second != third
+    x = torch.randn(2, 128).half()
+    for product, matrix in zip(products, matrices, strict=True):
+        found = product.in_plain_order()(x.to(launcher.device))
+        assert error(found, x.float() @ matrix.dequantise()) < 2e-3
+
+
 def test_the_planned_size_covers_what_is_kept(launcher):
     matrix = exl2_matrix([(4, 128)] * 8, 256)
     assert matrix.nbytes < CudaKernel(launcher).size(matrix) < 1.04 * matrix.nbytes
