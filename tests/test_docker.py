@@ -13,6 +13,7 @@ import psutil
 import yaml
 
 import start
+from common.config import Config
 from tests.server import FIXTURES, ROOT, running_server, wait_until
 
 DOCKERFILE = (ROOT / "docker" / "Dockerfile").read_text().replace("\\\n", "")
@@ -49,6 +50,7 @@ def test_compose_agrees_with_the_dockerfile():
     assert service["ports"] == [f"127.0.0.1:5000:{environment['TABBY_NETWORK_PORT']}"]
     assert data["target"] == instructions("WORKDIR")[-1]
     assert (ROOT / "docker" / data["source"]).is_dir()
+    assert int(service["stop_grace_period"].removesuffix("s")) > Config().network.drain_seconds + 2
     assert cache == f"cache:{environment['XDG_CACHE_HOME']}"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from loguru import logger
 from ray import serve
-from ray.serve.config import RequestRouterConfig
+from ray.serve.experimental.consistent_hash_router import ConsistentHashRouter
 from ray.serve.handle import DeploymentHandle
 
 from common.config import Config
@@ -38,7 +38,7 @@ def serve_cluster(
     with listen(network.host, network.port) as listener:
         state = ServerState(config, keys=None if network.disable_auth else load_keys(KEY_FILE))
         _connect(address)
-        machines = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        machines = [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
         count, gpus_each = share_out(machines, count, gpus_each)
         with _deployed(config, model_name, count, gpus_each) as replicas:
             front = Front(state, replicas, count)
@@ -59,7 +59,7 @@ def share_out(machines: list[float], count: int | None, gpus_each: int | None) -
 def _connect(address: str) -> None:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:
-        ray.init(address, logging_level="ERROR")
+        ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise ConfigError(
             f"Cannot join a Ray cluster (docs/cluster.md says how to start one). {error}"
@@ -80,10 +80,10 @@ def _deployed(
         # No request may go to another replica than its session's, which alone knows its stored
         # responses and genkeys. That replica has a queue, and refuses when it is full.
         max_ongoing_requests=1_000_000,
-        request_router_config=RequestRouterConfig(
-            request_router_class="ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
-            request_router_kwargs={"num_fallback_replicas": 0},
-        ),
+        request_router_config={
+            "request_router_class": ConsistentHashRouter,
+            "request_router_kwargs": {"num_fallback_replicas": 0},
+        },
         health_check_period_s=1,  # a lost replica's sessions wait until Ray has noticed
         graceful_shutdown_wait_loop_s=0.2,
         max_constructor_retry_count=1,  # at the first start. Later, Ray never gives up

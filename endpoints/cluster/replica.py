@@ -3,8 +3,9 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 import ray
 from fastapi import HTTPException, Request
@@ -37,9 +38,10 @@ def _keep_to_loopback() -> None:
     would open on every interface, even where the rest of Ray is confined to loopback."""
     host = ray.util.get_node_ip_address()
     if host in ("127.0.0.1", "::1"):
-        add_port = ray_replica.add_port_to_grpc_server
+        serve_replica: Any = ray_replica
+        add_port = serve_replica.add_port_to_grpc_server
         address = f"[{host}]:0" if ":" in host else f"{host}:0"
-        ray_replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+        serve_replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
 
 
 class Replica:
@@ -57,7 +59,7 @@ class Replica:
         self._state = ServerState(config, keys=None)  # they come with each call
         self._app = create_app(self._state)
         self._app.dependency_overrides[require_admin] = _admin_may_only_look
-        running = self._app.router.lifespan_context(self._app)
+        running: AbstractAsyncContextManager[Any] = self._app.router.lifespan_context(self._app)
         self._shared = await self._lifespan.enter_async_context(running) or {}
         await self._app.state.embeddings.load_configured()
         await self._state.load_at_start(model_name)
