@@ -37,12 +37,13 @@ class UncheckedGrammar(RequestError):
 @dataclass(slots=True)
 class _Allowance:
     field: str
+    seconds: float
     deadline: float
 
     def left(self) -> float:
         if (seconds := self.deadline - time.monotonic()) <= 0:
             raise UncheckedGrammar(
-                f"{self.field} cannot be enforced: it takes more than {GRAMMAR_SECONDS:g} s to "
+                f"{self.field} cannot be enforced: it takes more than {self.seconds:g} s to "
                 "check. Make it smaller, or less ambiguous.",
                 self.field,
             )
@@ -53,9 +54,10 @@ _allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None
 
 
 @contextmanager
-def time_limit(field: str) -> Iterator[_Allowance]:
-    """All checks inside the outermost such block share GRAMMAR_SECONDS."""
-    allowance = _allowance.get() or _Allowance(field, time.monotonic() + GRAMMAR_SECONDS)
+def time_limit(field: str, extra_seconds: float = 0) -> Iterator[_Allowance]:
+    """All checks inside the outermost such block share GRAMMAR_SECONDS and its extra."""
+    seconds = GRAMMAR_SECONDS + extra_seconds
+    allowance = _allowance.get() or _Allowance(field, seconds, time.monotonic() + seconds)
     token = _allowance.set(allowance)
     try:
         yield allowance

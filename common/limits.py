@@ -26,4 +26,5 @@ LONGEST_PHRASE = 1024
 
 LONGEST_GRAMMAR = 2_000_000  # characters
 GRAMMAR_SECONDS = 5.0
+MILLISECONDS_A_TOOL = 25  # on top of that; an ordinary tool takes about 4
 TEMPLATE_SECONDS = 5.0  # of the thread's own CPU time, so that a busy server refuses no more

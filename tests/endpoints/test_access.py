@@ -82,6 +82,13 @@ def test_the_root_leads_to_the_docs_without_a_key(server):
     assert (page.status_code, page.url.path) == (200, "/docs")
 
 
+def test_the_page_and_its_files_need_no_key(server):
+    page = call(server, "/", {"Accept": "text/html"})
+    files = re.findall(r'(?:src|href)="(web/[^"]+)"', page.text)
+    statuses = {call(server, f"/{path}", {}).status_code for path in files}
+    assert statuses == {page.status_code} == {200}
+
+
 @pytest.mark.parametrize("label", FORM_TYPES)
 def test_a_foreign_pages_form_is_refused(server, cramped_server, label):
     def status(server, origin):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from common.constraints import Grammar, lark_grammar
 from common.errors import RequestError
 from common.grammar_checks import time_limit
+from common.limits import MILLISECONDS_A_TOOL
 from endpoints.assistant.chat import Chat, Tool
 from endpoints.assistant.tools.format import Function, Rules, ToolFormat
 from endpoints.assistant.tools.schemas import enforceable
@@ -25,11 +26,15 @@ class Offer(NamedTuple):
     first_triggers: Sequence[str] = ()  # the same, at the content's start alone
 
 
-@time_limit("tools")
 def make_offer(chat: Chat, syntax: ToolFormat, answer: Grammar | None) -> Offer | None:
     """None if no tool may be called. `answer` holds a reply without calls. Raises RequestError."""
     if not (tools := _callable_tools(chat)):
         return None
+    with time_limit("tools", len(tools) * MILLISECONDS_A_TOOL / 1000):
+        return _offer(tools, chat, syntax, answer)
+
+
+def _offer(tools: Sequence[Tool], chat: Chat, syntax: ToolFormat, answer: Grammar | None) -> Offer:
     functions = {tool.name: Function(tool.name, enforceable(tool), tool.strict) for tool in tools}
     rules = Rules()
     call = "\n  | ".join(syntax.call_rule(function, rules) for function in functions.values())
