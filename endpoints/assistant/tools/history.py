@@ -3,8 +3,8 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from itertools import pairwise
 
 from common.templates import ChatTemplate
 from endpoints.assistant.chat import Chat, Tool
@@ -27,12 +27,20 @@ def prepare_messages(chat: Chat, template: ChatTemplate, syntax: ToolFormat) -> 
     messages = list(chat.messages)
     if syntax.short_ids:
         return [_with_short_ids(message) for message in messages]
-    if syntax is HERMES and chat.tools:
-        if "tool_calls" not in template.tool_source:
-            messages = list(_as_plain_turns(messages))
-        if not template.takes_tools and chat.tool_choice != "none":
+    if syntax is HERMES:
+        shows_tools = bool(chat.tools) and chat.tool_choice != "none"
+        has_calls = chat.tools or any(message.tool_calls for message in messages)
+        if has_calls and not _writes_calls(template, shows_tools):
+            messages = _as_plain_turns(messages)
+        if shows_tools and not template.takes_tools:
             messages = _with_lesson(messages, chat.tools)
     return messages
+
+
+def _writes_calls(template: ChatTemplate, shows_tools: bool) -> bool:
+    """Calls in another syntax than the lesson's do not count: DeepSeek R1's templates have one."""
+    source = template.tool_source if shows_tools else template.source
+    return "tool_calls" in source and (template.takes_tools or "<tool_call>" in source)
 
 
 def _with_short_ids(message: Message) -> Message:
@@ -49,14 +57,20 @@ def _short(call_id: str | None) -> str | None:
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
-def _as_plain_turns(messages: Sequence[Message]) -> Iterator[Message]:
-    """Results in a row become one turn of the user's, since many templates insist on turns."""
-    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
-            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in group)
-            yield Message(role="user", content="\n".join(results))
+def _as_plain_turns(messages: Sequence[Message]) -> list[Message]:
+    """Results and the user's next words become one turn, since many templates insist on turns."""
+    turns: list[Message] = []
+    for earlier, message in pairwise([Message(role=""), *messages]):
+        if message.role == "tool":
+            turn = Message(
+                role="user", content=f"<tool_response>\n{message.content}\n</tool_response>"
+            )
         else:
-            yield from map(_with_calls_as_text, group)
+            turn = _with_calls_as_text(message)
+        if earlier.role == "tool" and turn.role == "user":
+            turn = Message(role="user", content=f"{turns.pop().content}\n{turn.content}")
+        turns.append(turn)
+    return turns
 
 
 def _with_calls_as_text(message: Message) -> Message:

@@ -22,10 +22,11 @@ HELLO = [Message(role="user", content="Hello")]
 
 
 def turn_of(source, chat=None, tokenizer=TOKENIZER, **keys):
-    """No engine is needed until a request is sent."""
+    """No engine is needed until a request is sent. A pair of sources has the one for tools last."""
+    template = ChatTemplate("", *([source] if isinstance(source, str) else source))
     config = Config(model={"model_dir": Path(TINY_CHAT).parent, **keys})
     model = SimpleNamespace(tokenizer=tokenizer, info=SimpleNamespace(vocab_size=1000))
-    served = ServedModel(model, ChatTemplate("", source), setup_at_start(config, TINY_CHAT.name))
+    served = ServedModel(model, template, setup_at_start(config, TINY_CHAT.name))
     return Turn(served, chat or Chat(HELLO), SamplerFields())
 
 
