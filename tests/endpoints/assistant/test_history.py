@@ -4,6 +4,7 @@ import pytest
 
 from endpoints.assistant import Chat, Tool
 from endpoints.conversation import FunctionCall, Message, ToolCall
+from tests.endpoints.assistant.support import TEMPLATES
 from tests.endpoints.assistant.test_settings import prompt_of
 
 TOOLS = [Tool("f")]
@@ -42,3 +43,39 @@ def test_calls_reach_the_plain_one_of_two_templates():
 
 def test_results_as_text_share_a_turn_with_the_users_next_words():
     assert prompt_of(PLAIN, Chat([*HISTORY, MORE], TOOLS)).endswith(f"(user: {RESULT}\nMore)")
+
+
+SYSTEM_IF_LAST = """{% set system_message = messages[0].content if messages[0].role == "system" %}
+{% for m in messages if m.role != "system" %}
+({{ system_message ~ "\\n\\n" if loop.last and system_message and m.role == "user" }}\
+{{ m.content }}){% endfor %}{# [TOOL_CALLS] #}"""
+
+
+@pytest.mark.parametrize(
+    ("later", "continued"),
+    [([], False), (HISTORY[1:], False), ([Message(role="assistant", content="So")], True)],
+)
+def test_the_system_message_stays_though_the_users_turn_is_not_last(later, continued):
+    start = [Message(role="system", content="Rules"), MORE, Message(role="assistant"), ASK]
+    chat = Chat([*start, *later], TOOLS, continue_final_message=continued)
+    assert prompt_of(SYSTEM_IF_LAST, chat).startswith("(More)()(Rules\n\nAsk)")
+
+
+@pytest.mark.parametrize("syntax", ["mistral", "mistral_old"])
+def test_mistrals_user_does_not_follow_a_result(syntax):
+    prompt = prompt_of(PLAIN, Chat([*HISTORY, MORE], TOOLS), tool_format=syntax)
+    assert prompt.endswith("(tool: result 0)(assistant: OK.)(user: More)")
+
+
+def test_llamas_calls_each_get_a_turn():
+    source = "{% for m in messages %}({{ m.content }}{% for call in m.tool_calls %}"
+    source += "{{ call.function.arguments.a }}{% endfor %}){% endfor %}"
+    calls, first, _, third = exchange('{"a": 0}', '{"a": 1}', '{"a": 2}')
+    prompt = prompt_of(source, Chat([ASK, calls, third, first, MORE], TOOLS), tool_format="llama3")
+    assert prompt == "(Ask)(2)(result 2)(0)(result 0)(1)(More)"
+
+
+@pytest.mark.parametrize("syntax", ["qwen3_coder", "glm", "minimax_m2"])
+def test_a_conversation_goes_on_after_a_call_that_was_cut_off(syntax):
+    history = [ASK, *exchange('{"city": "Osl', "nonsense", "null", "[1]")]
+    assert "Osl" in prompt_of(TEMPLATES[syntax], Chat(history, TOOLS))
