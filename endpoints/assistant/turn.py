@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from backends.checks import check_prefix
 from common.constraints import json_grammar
+from common.errors import RequestError
 from common.generation import Event, GenerationRequest
 from endpoints.assistant.chat import Chat
 from endpoints.assistant.pieces import Answer, gather
 from endpoints.assistant.prompt import write_prompt
 from endpoints.assistant.reader import Layout, Reader
-from endpoints.assistant.tools import format_of, make_offer, prepare_messages
+from endpoints.assistant.tools import format_of, make_offer, prepare_messages, spelt_out
 from endpoints.conversation import require_template
 from endpoints.sampling import SamplerFields
 from endpoints.state import ServedModel
@@ -24,7 +25,12 @@ class Turn:
         template, settings = require_template(served), served.setup.chat
         syntax = format_of(template, settings.tool_format)
         chat = replace(chat, messages=prepare_messages(chat, template, syntax))
-        prompt = write_prompt(served, chat)
+        try:
+            prompt = write_prompt(served, chat)
+        except RequestError:
+            if not chat.tools:
+                raise
+            prompt = write_prompt(served, replace(chat, tools=[*map(spelt_out, chat.tools)]))
         fields = fields.model_copy(update={"stop": fields.stop + prompt.stops})
         tokenizer = served.model.tokenizer
         request = fields.request(tokenizer.encode(prompt.text), tokenizer)

@@ -79,3 +79,22 @@ def test_llamas_calls_each_get_a_turn():
 def test_a_conversation_goes_on_after_a_call_that_was_cut_off(syntax):
     history = [ASK, *exchange('{"city": "Osl', "nonsense", "null", "[1]")]
     assert "Osl" in prompt_of(TEMPLATES[syntax], Chat(history, TOOLS))
+
+
+SIGNATURES = """{# <tool_call> tool_calls #}{% for tool in tools %}{% set f = tool.function %}
+{{ f.name + ":" + f.description }}{% for name, part in f.parameters.properties.items() %}
+{{ raise_exception("no such type") if "null" in part.type }} {{ name }}={{ part | tojson }}
+{%- endfor %}{% endfor %}"""
+
+
+@pytest.mark.parametrize(
+    ("part", "shown"),
+    [
+        ({"type": ["string", "null"]}, '{"anyOf": [{"type": "string"}, {"type": "null"}]}'),
+        ({"type": "null"}, '{"enum": [null]}'),
+        ({"default": {"type": "null"}}, '{"default": {"type": "null"}}'),
+    ],
+)
+def test_a_template_that_refuses_a_definition_gets_it_spelt_out(part, shown):
+    tools = [Tool("f"), Tool("g", "Does", {"properties": {"type": part}})]
+    assert prompt_of(SIGNATURES, Chat([ASK], tools)) == f"f:g:Does type={shown}"
