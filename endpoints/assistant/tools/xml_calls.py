@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from common.constraints import literal
 from endpoints.assistant.scanner import Parser, Scanner, Write
@@ -25,6 +25,7 @@ class XmlFormat(ToolFormat):
     after_key: Sequence[str]  # marks, one after the other, up to the value
     after_arguments: str
     padding: str = ""  # between a value and `value_end`
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # for true, false and null
 
     def call_rule(self, function: Function, rules: Rules) -> str:
         def argument(key: str, value: Value) -> str:
@@ -43,12 +44,23 @@ class XmlFormat(ToolFormat):
         return " ".join([before.replace("NAME", literal(function.name)), *arguments, after])
 
     def _value_rule(self, value: Value, rules: Rules) -> str:
+        synonyms = self._synonyms_for(value)
         if not value.strings:
-            return f"{rules.json(value.schema)} {_NEWLINE} value_end"
-        strings = [*value.strings, *([{"const": "null"}] if "null" in value.other_types else [])]
+            spellings = " | ".join([rules.json(value.schema), *map(literal, synonyms)])
+            return f"({spellings}) {_NEWLINE} value_end"
+        words = [*synonyms, *value.other_types & {"null"}]
+        strings = [*value.strings, *({"const": word} for word in words)]
         if {"type": "string"} in strings:
             return "any_text"
         return f"({' | '.join(self._string_rule(string, rules) for string in strings)})"
+
+    def _synonyms_for(self, value: Value) -> dict[str, str]:
+        """A string that the schema names stays that string."""
+        return {
+            word: meaning
+            for word, meaning in self.synonyms.items()
+            if meaning in value.constants and {"type": "string", "const": word} not in value.strings
+        }
 
     def _string_rule(self, schema: Json, rules: Rules) -> str:
         end, padding = self.tags["value_end"], literal(self.padding)
@@ -83,15 +95,17 @@ class XmlFormat(ToolFormat):
 
     def _parse_value(self, scanner: Scanner, value: Value, write: Write) -> Parser[None]:
         ends = [self.tags["value_end"], self.padding + self.tags["value_end"]]
+        synonyms = self._synonyms_for(value)
         if not value.strings:
             yield from scanner.skip_space()
             if (yield from scanner.peek(["{", "[", '"'])):
                 yield from scanner.copy_json(write)
             else:
-                write((yield from scanner.before(*ends)).strip())
-        elif (yield from scanner.peek(value.other_openings)):  # only its end will tell its type
-            text = yield from scanner.before(*ends)
-            write(text if value.is_other(text) else _as_json(text))
+                text = (yield from scanner.before(*ends)).strip()
+                write(synonyms.get(text, text))
+        elif (yield from scanner.peek([*value.other_openings, *synonyms])):
+            text = yield from scanner.before(*ends)  # only its end will tell its type
+            write(text if value.is_other(text) else synonyms.get(text) or _as_json(text))
         else:
             write('"')
             yield from scanner.copy(ends, lambda text: write(_as_json(text)[1:-1]))
@@ -119,6 +133,7 @@ QWEN3_CODER = XmlFormat(
     after_key=[">\n"],
     after_arguments="</function>",
     padding="\n",
+    synonyms={"True": "true", "False": "false", "None": "null"},  # as its template writes them
     tags={"open": "<tool_call>", "close": "</tool_call>", "value_end": "</parameter>"},
     until={"any_text": "</parameter>"},
     triggers=["<tool_call>"],

@@ -27,6 +27,11 @@ _OPENINGS = {
     "object": ["{"],
     "null": ["null"],
 }
+_CONSTANTS: dict[str, Json] = {
+    "true": {"type": "boolean", "const": True},
+    "false": {"type": "boolean", "const": False},
+    "null": {"type": "null", "const": None},
+}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
 _LONGEST_BOUND = 2**31 - 1  # that a regular expression takes
 _LARGEST_UNION = 100  # a reference may lead back to its own union
@@ -37,6 +42,7 @@ class Value(NamedTuple):
     # The schemas of the strings that it may be. With none it is written as JSON, strings too.
     strings: tuple[Json, ...] = ()
     other_types: frozenset[str] = frozenset()  # what else the bare text may stand for
+    constants: frozenset[str] = frozenset()  # which of true, false and null it may be
 
     @property
     def other_openings(self) -> list[str]:
@@ -89,7 +95,14 @@ def _value(part: Any, root: Json, strict: bool) -> Value | None:
     if others - {"null"}:  # the text is then free, and its type a guess
         is_exact = all(len(kind) == 1 for kind in kinds)
         is_bare = {"type": "string"} in strings and (is_exact or not strict)
-    return Value(schema, strings, others) if is_bare else Value(schema)
+    constants = frozenset(
+        word
+        for word, only in _CONSTANTS.items()
+        if only in kinds or {"type": only["type"]} in kinds
+    )
+    return (
+        Value(schema, strings, others, constants) if is_bare else Value(schema, constants=constants)
+    )
 
 
 def _can_stand_bare(string: Json) -> bool:

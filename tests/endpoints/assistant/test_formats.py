@@ -293,3 +293,28 @@ def test_no_schema_keeps_a_tool_from_being_offered(schema, is_nested):
     tool = Tool("f", parameters=object_of(a=schema) if is_nested else schema)
     for syntax in ("hermes", "qwen3_coder"):
         assert offer_of(syntax, [tool])
+
+
+@pytest.mark.parametrize(
+    ("part", "word", "values"),
+    [
+        ({"type": "boolean"}, "False", [False]),
+        ({"type": "boolean"}, "None", []),
+        ({"const": True}, "True", [True]),
+        ({"const": True}, "False", []),
+        ({"type": "integer"}, "True", []),
+        ({"type": ["integer", "null"]}, "None", [None]),
+        ({"anyOf": [STRING, {"type": "null"}]}, "None", [None]),
+        ({"anyOf": [STRING, {"type": "null"}]}, "None yet", ["None yet"]),
+        ({"enum": ["a", None]}, "None", [None]),
+        ({"enum": ["None", None]}, "None", ["None"]),
+        ({}, "True", [True]),
+        (STRING, "True", ["True"]),
+    ],
+    ids=str,
+)
+def test_qwen3_coder_may_write_pythons_constants_as_its_template_does(part, word, values):
+    offer = offer_of("qwen3_coder", [Tool("f", parameters=object_of(a=part))])
+    text = written("qwen3_coder", [("f", {"a": word})])
+    calls = read_anyhow(text, Random(5), offer=offer)[2] if allows(offer, text) else []
+    assert calls == [("f", json.dumps({"a": value})) for value in values]
