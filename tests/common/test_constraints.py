@@ -11,6 +11,18 @@ list  ::= "[" ws ( item ("," ws item)* )? "]"
 item  ::= list | "\"" ( [^"\\\x7F\x00-\x1F] | "\\" ["\\/bfnrt] )* "\""
 ws    ::= | " " | "\n" [ \t]{0,20}
 """
+# In both, white space that may hold a newline comes before one that must be there.
+SUMS = r"""
+root ::= (sum "=" gap part "\n")+
+sum  ::= part ("+" part)*
+part ::= atom | "(" sum ")" gap
+atom ::= [a-z0-9]+ gap
+gap  ::= [ \n]*
+"""
+QUOTED = r"""
+root ::= text "\n" root?
+text ::= "\"" [^"]* "\"" [ \n]*
+"""
 
 
 def matches(grammar, text):
@@ -29,6 +41,10 @@ def matches(grammar, text):
         ('root ::= . [^] "\t#." [a&&b/^-]+', "\n\n\t#.&/^-", "\n\n\t#x&"),
         ('root ::= word "s"\nword ::= [a-z]+', "roses", "rose"),
         ('root ::= start root?\nstart ::= "ab"{2}', "abababab", "ababab"),
+        (SUMS, "a=b\n(a+1) = 2 \n\n", "a=b"),
+        ('root ::= line "x" root?\nline ::= [^x]+ "\\n"', "a\nb\nx", "ax"),
+        (QUOTED, '"a" \n"" \n\n', '"a"'),
+        ('root ::= Ab ab 1st\nAb ::= "1"\nab ::= "2" ab?\n1st ::= "3"{2}', "12233", "2133"),
         ('start: "a" NUMBER\nNUMBER: /[0-9]+/', "a12", "a"),
         ('start: %json {"type": "integer"}', "12", "1.5"),
     ],
