@@ -37,10 +37,10 @@ def parse_body(data: bytes) -> Any:
     return body
 
 
-def parse_embedded(text: str) -> Any:
+def parse_embedded(text: str, may_be_cut: bool = False) -> Any:
     """For JSON that a body holds as a string. Raises ValueError."""
     check_size(text.encode())
-    return from_json(text)
+    return from_json(text, allow_partial="trailing-strings" if may_be_cut else False)
 
 
 def check_size(data: bytes) -> None:

@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from pydantic_core import from_json
-
 from common.templates import ChatTemplate
 from endpoints.assistant.chat import Chat, Tool
 from endpoints.assistant.tools.format import SHORT_ID, ToolFormat
 from endpoints.assistant.tools.json_calls import HERMES
 from endpoints.assistant.tools.xml_calls import XmlFormat
 from endpoints.conversation import FunctionCall, Message
+from endpoints.json_text import parse_embedded
 
 _LESSON = """You can call these tools:
 <tools>
@@ -105,7 +104,7 @@ def _salvaged(function: FunctionCall) -> FunctionCall:
     arguments = function.arguments
     if isinstance(arguments, str):
         with suppress(ValueError):
-            arguments = from_json(arguments, allow_partial="trailing-strings")
+            arguments = parse_embedded(arguments, may_be_cut=True)
     whole = arguments if isinstance(arguments, dict) else {}
     return FunctionCall(name=function.name, arguments=whole)
 
