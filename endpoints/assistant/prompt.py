@@ -20,6 +20,7 @@ class Prompt(NamedTuple):
     prefix: str  # the end of `text` that is already part of the reply
     stops: list[str | int]
     reasoning: Reasoning | None  # the block that the reply may begin with
+    follows_block: bool = False  # the template has just closed one, and left the gap to the model
 
 
 def write_prompt(served: ServedModel, chat: Chat) -> Prompt:
@@ -47,7 +48,7 @@ def write_prompt(served: ServedModel, chat: Chat) -> Prompt:
     budget = 0 if chat.thinking is False and not settings.force_thinking else chat.thinking_budget
     has_block = is_on and (not closed or prefix.lstrip().startswith(start))
     block = Reasoning(start, end, opened, budget) if has_block else None
-    return Prompt(text + prefix, prefix, stops, block)
+    return Prompt(text + prefix, prefix, stops, block, is_on and not prefix and text.endswith(end))
 
 
 def _variables(chat: Chat, settings: ChatSettings) -> Json:

@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     offer: Offer | None = None
     constrained: bool = False  # a grammar holds the content, so every character of it counts
     prefix: str = ""  # parsed as the reply's start; of it, only calls are given back
+    follows_block: bool = False  # the prompt ends with the tag that closes the reasoning
 
 
 class Reader:
@@ -73,6 +74,8 @@ class Reader:
         with suppress(EOFError):
             if self._layout.reasoning:
                 yield from self._parse_reasoning(self._layout.reasoning)
+            elif self._layout.follows_block and not self._layout.constrained:
+                yield from self._scanner.skip_space()
             if not (offer and offer.required):
                 yield from self._parse_content(offer)
             while offer:

@@ -48,7 +48,12 @@ class Turn:
         )
         check_prefix(self.request)
         self._layout = Layout(
-            prompt.reasoning, settings.reasoning_header, offer, answer is not None, prompt.prefix
+            prompt.reasoning,
+            settings.reasoning_header,
+            offer,
+            answer is not None,
+            prompt.prefix,
+            prompt.follows_block,
         )
 
     def reader(self) -> Reader:

@@ -72,6 +72,11 @@ def test_the_header_is_dropped():
     assert answer_of(turn, "thought\na</think>b").reasoning == "a"
 
 
+def test_the_gap_after_a_block_that_the_template_closed_is_no_content():
+    assert answer_of(turn_of("<think></think>"), "\nHi").content.text == "Hi"
+    assert answer_of(turn_of("<think></think>", Chat(HELLO, prefix="a")), " b").content.text == " b"
+
+
 def test_forced_thinking_beats_the_request():
     source, chat = "{# <think> #}{{ enable_thinking }}", Chat(HELLO, thinking=False)
     assert (prompt_of(source), prompt_of(source, chat)) == ("", "False")
