@@ -67,7 +67,8 @@ class ChildProcess(Generic[CommandT, ReportT]):
         self._writer.start()
         threading.Thread(target=self._read, daemon=True).start()
         if hang_seconds:
-            threading.Thread(target=self._watch, args=(hang_seconds,), daemon=True).start()
+            watched = self._process.pid, hang_seconds
+            threading.Thread(target=self._watch, args=watched, daemon=True).start()
 
     def send(self, command: CommandT) -> None:
         self._commands.put(command)
@@ -90,27 +91,31 @@ class ChildProcess(Generic[CommandT, ReportT]):
                     self._on_loop(self._deliver, report)
         self._pipe_ended.set()
         self._process.join()
-        self._kill.cancel()
         with self._guardian:
             self._guardian.kill()
         self._commands.put(None)
         self._writer.join()
         self._pipe.close()
+        self._on_loop(self._bury)
+
+    def _bury(self) -> None:
         ending = Failed(
             f"The {self._role} process ended with status {self._process.exitcode}. If nothing "
             "stopped it on purpose, the machine may have run out of memory."
         )
-        self._on_loop(self._deliver, ending)
-        self._on_loop(self._gone.set)
+        self._kill.cancel()
+        self._process.close()
+        self._gone.set()
+        self._deliver(ending)
 
-    def _watch(self, hang_seconds: float) -> None:
+    def _watch(self, pid: int, hang_seconds: float) -> None:
         silent_looks, used = 0, 0.0
         while not self._pipe_ended.wait(hang_seconds / _LOOKS):
             if self._heard:
                 self._heard, silent_looks = False, 0
                 self._commands.put(Ping())
                 continue
-            before, used = used, _processor_seconds(self._process.pid)
+            before, used = used, _processor_seconds(pid)
             silent_looks = 0 if self.works_on_cpu and used != before else silent_looks + 1
             if silent_looks == _LOOKS:
                 # Said first: a process that is stuck in a driver can take long to die.
@@ -119,7 +124,7 @@ class ChildProcess(Generic[CommandT, ReportT]):
                     "(model.hang_seconds), and was ended."
                 )
                 self._on_loop(self._deliver, Failed(message))
-                self._kill()
+                self._on_loop(self._kill)
                 return
 
     def _deliver(self, report: ReportT | Failed) -> None:
@@ -148,7 +153,7 @@ def follow_the_server() -> None:
         threading.Thread(target=end_with_it, daemon=True).start()
 
 
-def _processor_seconds(pid: int | None) -> float:
+def _processor_seconds(pid: int) -> float:
     """With those of its children, such as the compiler that builds exllamav2's extension."""
     seconds = 0.0
     with suppress(psutil.Error):  # one of them has ended

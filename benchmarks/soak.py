@@ -38,6 +38,9 @@ SETTINGS = {
     "use_as_default": "[max_batch_size, cache_size]",
 }
 MOST_GROWTH = 1.05  # of memory, from the round after the last fault to the end
+# Thread pools fill as bursts need them. A worker has three threads in the server, so if they
+# leaked, the faults would leave 27.
+SPARE_THREADS = 16
 
 
 class Sample(NamedTuple):
@@ -159,7 +162,7 @@ class Soak:
         if (
             last.mib > first.mib * MOST_GROWTH
             or last.descriptors > first.descriptors
-            or last.threads > first.threads
+            or last.threads > first.threads + SPARE_THREADS
         ):
             self.problems.append(f"The {name} grew from {first} to {last}")
 

@@ -1,6 +1,7 @@
 """The place of the one loaded model: who is using it, and whose turn it is to change it."""
 
 import asyncio
+import gc
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, nullcontext
@@ -220,6 +221,7 @@ class ModelSlot:
     ) -> Model:
         if self._closed.is_set():
             raise ShutdownError
+        gc.collect()  # failed requests' tracebacks keep former models, with their large tokenizers
         reserve = setup.options.adapter_reserve + stack_bytes(loras)
         options = replace(setup.options, adapter_reserve=reserve)
         logger.info("Loading {}", setup.options.folder.name)

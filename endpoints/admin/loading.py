@@ -15,7 +15,7 @@ from common.errors import ConfigError, LoadError, RequestError
 from common.model_files import why_no_config
 from common.model_folders import find_model, has_model, name_parts
 from endpoints.auth import require_admin
-from endpoints.bodies import Body, Name
+from endpoints.bodies import Body
 from endpoints.errors import Json, blaming
 from endpoints.json_route import JsonRoute
 from endpoints.progress import ProgressStream
@@ -54,7 +54,7 @@ class LoadBody(SettingsBody, ModelSettings):
         json_schema_extra={"examples": [{"model_name": "my-model", "max_seq_len": 8192}]},
     )
 
-    model_name: Annotated[Name, Field(validation_alias=AliasChoices("model_name", "name"))]
+    model_name: Annotated[str, Field(validation_alias=AliasChoices("model_name", "name"))]
     """A folder in model_dir."""
     draft_model: DraftBody = Field(
         DraftBody(), validation_alias=AliasChoices("draft_model", "draft")

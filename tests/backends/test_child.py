@@ -1,12 +1,15 @@
 """What counts as a hang, with children that need no torch."""
 
 import asyncio
+import threading
 import time
 
+import psutil
 import pytest
 
 from backends.child import ChildProcess, follow_the_server
 from backends.messages import Failed
+from tests.server import wait_until
 
 HANG_SECONDS = 0.5
 
@@ -59,3 +62,18 @@ def test_slow_is_not_hung(work, on_cpu, hangs):
         assert isinstance(outcome, Failed) and "no sign of life" in outcome.message
     else:
         assert outcome == "done"
+
+
+def test_a_child_that_has_ended_leaves_no_thread_or_descriptor():
+    count = psutil.Process().num_handles if psutil.WINDOWS else psutil.Process().num_fds
+
+    async def live_and_die():
+        child = ChildProcess("test", main, (block,), lambda _: None, 1000)
+        await child.stop()
+        return child
+
+    asyncio.run(live_and_die())  # the first also starts multiprocessing's own tracker
+    threads, descriptors = set(threading.enumerate()), count()
+    kept = asyncio.run(live_and_die())
+    wait_until(lambda: set(threading.enumerate()) <= threads)
+    assert kept and count() <= descriptors
