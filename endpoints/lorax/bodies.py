@@ -28,7 +28,7 @@ class MergedAdapters(Body):
 
 
 class ResponseFormat(Body):
-    type: Literal["json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"]
     json_schema: Json | None = Field(None, validation_alias="schema")
     """Unset allows any object."""
 

@@ -146,7 +146,7 @@ def _request(inputs: str, asked: Parameters, served: ServedModel) -> GenerationR
         bos = ids[:1] if ids[0] == tokenizer.bos_id and asked.truncate > 1 else []
         ids = bos + ids[len(bos) - asked.truncate :]
     request = replace(asked.request(ids, tokenizer), starts_text=asked.apply_chat_template)
-    if form := asked.response_format:
+    if (form := asked.response_format) and form.type != "text":
         if request.grammar:
             raise RequestError(f"Give {request.grammar.field} or response_format, not both.")
         return replace(request, grammar=json_grammar(form.json_schema, "response_format"))

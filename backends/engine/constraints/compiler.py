@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import cache
 from typing import NamedTuple
 
 from backends.engine.constraints.guide import Guide
@@ -25,7 +26,14 @@ class Compiler:
 
     def guides(self, requests: Sequence[GenerationRequest]) -> list[Guide | None]:
         """At once, in this thread."""
-        return [Guide(r, self._lexicon) if r.grammar or r.reasoning else None for r in requests]
+        # A group's choices usually have one grammar, and copying is far quicker than compiling.
+        compiled = cache(lambda grammar, alphabet, prefix: grammar.matcher(alphabet, prefix))
+        return [
+            Guide(request, self._lexicon, lambda *job: compiled(*job).deep_copy())
+            if request.grammar or request.reasoning
+            else None
+            for request in requests
+        ]
 
     def start(self, group: int, requests: Sequence[GenerationRequest]) -> None:
         self.pending[group] = Compilation(requests, self._threads.submit(self.guides, requests))

@@ -1,18 +1,21 @@
 """Follows one reply through its reasoning and its grammar, forwards and back."""
 
 import codecs
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from llguidance import LLMatcher
 
 from backends.engine.constraints.lexicon import Lexicon
 from backends.engine.constraints.phases import Phase, Phases, Place
-from common.constraints import cause_of
+from common.alphabet import Alphabet
+from common.constraints import Grammar, cause_of
 from common.errors import RequestError
 from common.generation import GenerationRequest
 
 _CHARACTER_GRACE = 3  # tokens beyond the budget, so that reasoning does not end in half a character
+
+Compile = Callable[[Grammar, Alphabet, bytes], LLMatcher]
 
 
 class Choices(NamedTuple):
@@ -41,8 +44,8 @@ class Guide:
     That spares a search of the vocabulary, and drawing again without the token is as exact.
     """
 
-    def __init__(self, request: GenerationRequest, lexicon: Lexicon) -> None:
-        """Compiles the grammar. Raises RequestError."""
+    def __init__(self, request: GenerationRequest, lexicon: Lexicon, compile: Compile) -> None:
+        """Raises RequestError."""
         grammar = self._grammar = request.grammar
         self._lexicon = lexicon
         self._phases = Phases(request)
@@ -57,10 +60,10 @@ class Guide:
 
         place, held, _ = self._phases.read(self._phases.first, request.reply_prefix.encode())
         first_alphabet = lexicon.first_alphabet if request.starts_text else None
-        self._matcher = grammar.matcher(lexicon.alphabet, held) if grammar else None
+        self._matcher = compile(grammar, lexicon.alphabet, held) if grammar else None
         self._first_matcher = None
         if grammar and first_alphabet and (self._phases.strict or held):
-            self._first_matcher = grammar.matcher(first_alphabet, held)
+            self._first_matcher = compile(grammar, first_alphabet, held)
         self._fed = 0
         self._states = [self._judged(_State(place, drops_space=first_alphabet is not None))]
 

@@ -325,6 +325,18 @@ def test_a_slow_compile_keeps_no_other_request_waiting_and_can_be_cancelled():
     assert (bench.results[kept, 0].text, bench.results[cancelled, 0].text) == ("a" * 20, "")
 
 
+def test_the_choices_of_a_group_compile_their_grammar_once(monkeypatch):
+    grammar, matcher, compiled = regex_grammar("[a-e]{9}", "regex"), Grammar.matcher, []
+    monkeypatch.setattr(Grammar, "matcher", lambda *job: compiled.append(1) or matcher(*job))
+    bench = Bench.scripted()
+    requests = [GenerationRequest([5], SamplerSettings(seed=n), grammar=grammar) for n in range(4)]
+    group = bench.submit(*requests)
+    bench.finish()
+    texts = {bench.results[group, choice].text for choice in range(4)}
+    assert len(compiled) == 1
+    assert len(texts) == 4 and all(re.fullmatch("[a-e]{9}", text) for text in texts)
+
+
 def test_a_mask_touches_only_its_row_and_the_real_vocabulary():
     logits = torch.zeros(3, 40)
     mask(logits[:, :34], torch.tensor([[-(2**31) + 1, 2, 2], [-1, 1, 0]], dtype=torch.int32))
