@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 from ipaddress import ip_address
 from itertools import count
 
@@ -12,7 +13,6 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from common.errors import ConfigError
-from endpoints.cluster.command import share_out
 from tests.ray_cluster import running_ray
 from tests.server import FIXTURES, MAIN, running_server, wait_until
 
@@ -219,8 +219,16 @@ def test_a_stop_takes_the_replicas_down(head, cluster):
     everything = replicas + [worker for replica in replicas for worker in replica.children()]
     assert len(replicas) == 2
     cluster.process.terminate()
-    cluster.process.wait(60)
+    assert cluster.process.wait(60) == 128 + signal.SIGTERM
     wait_until(lambda: not any(map(is_alive, everything)))
+
+
+@pytest.fixture
+def share_out():
+    """Ray takes seconds to import, which a run of other tests should not pay."""
+    from endpoints.cluster.command import share_out
+
+    return share_out
 
 
 @pytest.mark.parametrize(
@@ -232,11 +240,11 @@ def test_a_stop_takes_the_replicas_down(head, cluster):
         ([4], (2, None), (2, 1)),
     ],
 )
-def test_the_gpus_are_shared_out_by_machine(machines, asked, expected):
+def test_the_gpus_are_shared_out_by_machine(share_out, machines, asked, expected):
     assert share_out(machines, *asked) == expected
 
 
-def test_too_few_gpus(warnings):
+def test_too_few_gpus(share_out, warnings):
     with pytest.raises(ConfigError, match="No machine of the cluster has 2 GPUs"):
         share_out([1, 1], None, 2)
     assert share_out([1], 3, None) == (3, 1)

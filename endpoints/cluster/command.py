@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -58,12 +59,14 @@ def share_out(machines: list[float], count: int | None, gpus_each: int | None) -
 
 def _connect(address: str) -> None:
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, logging_level=logging.ERROR)
     except (ConnectionError, ValueError) as error:
         raise ConfigError(
             f"Cannot join a Ray cluster (docs/cluster.md says how to start one). {error}"
         ) from None
+    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own gives another exit status
 
 
 @contextmanager
@@ -98,8 +101,15 @@ def _deployed(
                 application, name=_APPLICATION, route_prefix=None, logging_config=_QUIET
             )
         except RuntimeError as error:
-            ours = re.search(r"^common\.errors\.\w+: (.*)", str(error), re.MULTILINE | re.DOTALL)
-            raise LoadError(f"A replica cannot start. {ours[1] if ours else error}") from None
+            raise LoadError(f"A replica cannot start. {_cause() or error}") from None
         yield replicas
     finally:
         serve.delete(_APPLICATION)
+
+
+def _cause() -> str | None:
+    """Our own error, from the end of the traceback that Serve has kept."""
+    failed = serve.status().applications.get(_APPLICATION)
+    trace = "".join(each.message for each in failed.deployments.values()) if failed else ""
+    ours = re.search(r"^common\.[\w.]+Error: (.*)", trace, re.MULTILINE | re.DOTALL)
+    return ours[1].strip() if ours else None

@@ -34,8 +34,8 @@ async def _admin_may_only_look(request: Request, caller: Caller) -> None:
 
 
 def _keep_to_loopback() -> None:
-    """Serve has no setting for each replica's own gRPC port, which takes calls without a key. It
-    would open on every interface, even where the rest of Ray is confined to loopback."""
+    """Serve has no setting for each replica's own gRPC port, which would open on every interface
+    even where the rest of Ray is confined to loopback."""
     host = ray.util.get_node_ip_address()
     if host in ("127.0.0.1", "::1"):
         serve_replica: Any = ray_replica
