@@ -242,6 +242,13 @@ def test_a_death_is_reported_and_a_load_mends_it(server, http, admin, client):
     embed(client, "Hello")
 
 
+def test_a_dead_process_comes_back_by_itself(server, client):
+    embedding_process(server).kill()
+    wait_until(lambda: "embedding process ended" in str(server.health()))
+    wait_until(lambda: server.health()[0] == 200, seconds=200)
+    embed(client, "Hello")
+
+
 def test_unloading_ends_the_process(server, http, admin):
     process = embedding_process(server)
     assert admin.post("/v1/model/embedding/unload").status_code == 200
