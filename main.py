@@ -50,9 +50,11 @@ def main() -> None:
 
 
 def _serve(arguments: argparse.Namespace) -> None:
-    config, model_name = _config_and_model(arguments)
+    from common.heap import lasting
 
-    from endpoints.server import serve
+    config, model_name = _config_and_model(arguments)
+    with lasting():
+        from endpoints.server import serve
 
     serve(config, model_name)
 

@@ -22,6 +22,7 @@ from backends.messages import (
     Submit,
 )
 from common.errors import LoadError
+from common.heap import lasting
 from common.loading import LoadOptions
 from common.logs import setup_logging
 from common.tokenizer import Tokenizer
@@ -52,12 +53,13 @@ def run(pipe: "Pipe", options: LoadOptions) -> None:
 
 def _load_and_serve(pipe: "Pipe", options: LoadOptions) -> None:
     # Imported here because the server imports this file, and must stay free of torch.
-    import torch
+    with lasting():
+        import torch
 
-    from backends.engine.engine import Engine
-    from backends.engine.speculation.draft import check_tokenizers
-    from backends.exl2.loader import load
-    from backends.exl2.lora.filler import SlotFiller
+        from backends.engine.engine import Engine
+        from backends.engine.speculation.draft import check_tokenizers
+        from backends.exl2.loader import load
+        from backends.exl2.lora.filler import SlotFiller
 
     # Torch's threads spin while they wait for each other, so one that must share its core with
     # the server slows them all many times over.

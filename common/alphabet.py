@@ -5,6 +5,13 @@ from functools import cache
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
+# Sets of tokens that a mask can allow without looking at each: white space, and plain text up to
+# some length. llguidance's own have only 10 and 30, which leaves bounded strings slow.
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (7, 10, 13, 16, 20, 30, "")),
+]
+
 
 class Alphabet:
     """The tokens, and after them one for each byte, to spell any text with, and an EOS of its own.
@@ -18,7 +25,9 @@ class Alphabet:
         self._first_byte = len(pieces)
         tokens = [*pieces, *(bytes([byte]) for byte in range(256)), b"end of reply"]
         self.words = -(-len(tokens) // 32)  # in a mask
-        self.tokenizer = LLTokenizer(TokenizerWrapper(_Source(self, tokens, control_ids)))
+        self.tokenizer = LLTokenizer(
+            TokenizerWrapper(_Source(self, tokens, control_ids)), slices=_SLICES
+        )
 
     def spell(self, text: bytes) -> list[int]:
         return [self._first_byte + byte for byte in text]

@@ -32,7 +32,6 @@ services:
               capabilities: [gpu]
     init: true
     stop_grace_period: 20s # Docker's own 10 would cut the end of network.drain_seconds off
-    stop_grace_period: 15s # longer than network.drain_seconds
     restart: unless-stopped
 
 volumes:

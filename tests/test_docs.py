@@ -1,4 +1,4 @@
-"""The manual's commands must work for someone who has only followed the README."""
+"""The manual's links and commands must work for someone who has only followed the README."""
 
 import re
 
@@ -14,3 +14,27 @@ def test_no_command_needs_an_active_virtual_environment():
         )
         found += [f"{page.name}: {command}" for command in commands]
     assert found == []
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere():
+    broken = []
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / (path or page.name)
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_links_every_page():
+    linked = re.findall(r"\]\(docs/([^)#]+)", prose(ROOT / "README.md"))
+    assert {page.name for page in (ROOT / "docs").glob("*.md")} <= set(linked)

@@ -12,6 +12,7 @@ from backends.child import follow_the_server
 from backends.embeddings.messages import Answer, Batch
 from backends.messages import Failed, Ping
 from common.errors import GenerationError, LoadError, TortieError
+from common.heap import lasting
 from common.logs import setup_logging
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ def run(pipe: "Pipe", folder: Path, device: str) -> None:
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     with suppress(EOFError, ConnectionError):  # the server has gone
         try:
-            from backends.embeddings.encoder import Encoder  # the server must not import torch
+            with lasting():
+                from backends.embeddings.encoder import Encoder  # the server must not import torch
 
             encoder = Encoder(folder, device)
         except Exception as error:  # the libraries' have no other base

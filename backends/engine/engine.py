@@ -15,7 +15,7 @@ from torch import Tensor
 from backends.engine.constraints.compiler import Compiler
 from backends.engine.constraints.guide import Guide
 from backends.engine.constraints.lexicon import Lexicon
-from backends.engine.constraints.masks import Guided, mask_table
+from backends.engine.constraints.masks import Guided, masking
 from backends.engine.job import Branch, Job
 from backends.engine.pages import PAGE_SIZE, PagePool
 from backends.engine.runner import LOGIT_ROWS, Runner
@@ -48,6 +48,7 @@ class Engine:
         self._info = info
         self._tokenizer = tokenizer
         self._emit = emit
+        self._unsent: list[Output] = []
         self._sampler = Sampler(runner.sampling, tokenizer, info.vocab_size)
         self._lexicon = Lexicon(tokenizer, self._sampler.classes.size)
         self._compiler = Compiler(self._lexicon)
@@ -119,12 +120,12 @@ class Engine:
             if error := self._try([chunk for chunk in chunks if chunk.context.job is job]):
                 logger.opt(exception=error).error("A request failed")
                 self.cancel(job.group)
-                self._emit([(job.group, Failed(f"Generation failed: {error}"))])
+                self._send((job.group, Failed(f"Generation failed: {error}")))
 
     def _add_compiled(self) -> None:
         for group, (requests, guides) in self._compiler.take_finished(not self._has_jobs).items():
             if error := guides.exception():
-                self._emit([(group, _failed(error))])
+                self._send((group, _failed(error)))
             else:
                 self._add(group, requests, guides.result())
 
@@ -142,6 +143,7 @@ class Engine:
             if wanted := [chunk for chunk in chunks if chunk.wanted]:
                 self._launch(wanted)
         except Exception as error:
+            self._send()
             self._runner.synchronise()  # a broken device ends the worker here
             return error
         return None
@@ -152,7 +154,7 @@ class Engine:
         hidden = self._runner.forward(chunks, sampled, caches_only)
         for chunk in chunks:
             self._scheduler.publish(chunk.context)
-        self._record()
+        self._confirm()  # its outputs are sent while the masks are made
 
         rows: dict[Branch, range] = {}  # of the branches that are ready for their next token
         for chunk, end in zip(chunks, accumulate(chunk.size for chunk in chunks), strict=True):
@@ -164,28 +166,38 @@ class Engine:
             if chunk.last and job.max_tokens:
                 rows[branch] = range(end - 1 - len(branch.guesses), end)
             elif chunk.last:
-                self._emit([self._output(job, job.finish("length", []))])
+                self._send(self._output(job, job.finish("length", [])))
 
         jobs, states = _ready_jobs(rows, hidden)
         if states is not None:
-            self._sample(jobs, self._runner.logits(states))
+            self._sample(jobs, states)
+        self._send()
 
-    def _sample(self, jobs: list[Job], logits: Tensor) -> None:
+    def _sample(self, jobs: list[Job], states: Tensor) -> None:
         starts = [(job, own.start) for job, own in zip(jobs, _rows_of(jobs), strict=True)]
         guided = [Guided(job.guide, row, job.main.guesses) for job, row in starts if job.guide]
-        masks = mask_table(guided, self._lexicon.alphabet.words, logits.device)
-        rows = [row for job in jobs for row in job.rows()]
-        self._sampling = jobs, self._sampler.sample(logits, rows, masks)
+        with masking(guided, self._lexicon.alphabet.words, states.device) as masks:
+            self._send()
+            rows = [row for job in jobs for row in job.rows()]
+            self._sampling = jobs, self._sampler.sample(self._runner.logits(states), rows, masks)
         for job, row in starts:
             for branch in job.branches:
                 branch.pending_row, branch.hidden = row, None
 
     def _record(self) -> None:
+        self._confirm()
+        self._send()
+
+    def _send(self, *outputs: Output) -> None:
+        if unsent := [*self._unsent, *outputs]:
+            self._unsent = []
+            self._emit(unsent)
+
+    def _confirm(self) -> None:
         if self._sampling is None:
             return
         (jobs, samples), self._sampling = self._sampling, None
-        outputs: list[Output] = []
-        drawn = samples.wait()
+        outputs, drawn = self._unsent, samples.wait()
         for job, own in zip(jobs, _rows_of(jobs), strict=True):
             if job.ended:
                 continue
@@ -198,8 +210,6 @@ class Engine:
                 branch.pending_row = None
                 if branch.stale and not job.ended:
                     self._scheduler.restart(branch)
-        if outputs:
-            self._emit(outputs)
 
     def _score_prompt(self, chunk: Chunk[Branch], hidden: Tensor) -> None:
         job = chunk.context.job

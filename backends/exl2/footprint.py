@@ -36,11 +36,10 @@ def measure(model: Blueprint, kernels: Kernels, chunk_size: int, batch_size: int
     sampled = max(batch_size, SAMPLED_ROWS)
     logits = weights.head.columns * max(LOGIT_ROWS * _SCORING_BYTES, sampled * _SAMPLING_BYTES)
     sampling = scratch + 6 * shape.hidden * chunk_size + logits
-    fixed = _LIBRARIES + ops.scratch(shape)
-    beside = 4 * norm + (_ROUNDING if ops.device.type == "cuda" else 0)
+    fixed = _LIBRARIES + ops.scratch(shape) + _ROUNDING * shape.layers * (ops.device.type == "cuda")
     length, dtype = model.cache.vector(ops.dtype)
     return Footprint(
-        layers=tuple(beside + size(*layer.matrices) for layer in weights.layers),
+        layers=tuple(4 * norm + size(*layer.matrices) for layer in weights.layers),
         head=norm + size(weights.head),
         cache_per_token=2 * shape.kv_heads * length * dtype.itemsize,
         working=fixed + forward,

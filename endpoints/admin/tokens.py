@@ -9,7 +9,7 @@ from pydantic import AliasChoices, ConfigDict, Field
 from common.errors import RequestError
 from common.tokenizer import Tokenizer
 from endpoints.auth import require_key
-from endpoints.bodies import Body, Name, TokenIds, expecting
+from endpoints.bodies import Body, TokenIds, expecting
 from endpoints.conversation import Messages, render_conversation
 from endpoints.errors import Json
 from endpoints.json_route import JsonRoute
@@ -19,7 +19,7 @@ router = APIRouter(tags=["Tokens"], dependencies=[Depends(require_key)], route_c
 
 
 class TokenizerBody(Body):
-    model: Name | None = None
+    model: str | None = None
 
 
 class EncodeBody(TokenizerBody):

@@ -7,7 +7,6 @@ from fastapi import Request
 from loguru import logger
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from endpoints.bodies import Name
 from endpoints.errors import Json
 from endpoints.sampling import SamplerFields
 from endpoints.state import ServedModel, ServerState
@@ -39,7 +38,7 @@ Prose = Annotated[str, BeforeValidator(_join_blocks, json_schema_input_type=str 
 
 
 class BlockBody(SamplerFields):
-    model: Name | None = None
+    model: str | None = None
     """The loaded model answers, unless this names an adapter, or a model to load inline."""
     stream: bool = False
     template_vars: Json = Field(

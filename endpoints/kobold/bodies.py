@@ -37,7 +37,7 @@ class GenerateBody(SamplerFields):
     """A smaller context than the model's to fit the prompt to."""
     genkey: Name | None = None
     """A name for the abort and check routes."""
-    model: Name | None = None
+    model: str | None = None
     dynatemp_range: SmallStrength = 0.0
     """Above 0, the temperature varies by this much either way."""
     ban_eos_token: bool = Field(

@@ -17,7 +17,7 @@ from pydantic import (
 from common.generation import GenerationRequest, LogprobsMode
 from common.limits import MOST_TOOLS
 from endpoints.assistant import Chat, ToolChoice
-from endpoints.bodies import Body, Name, TextOrTexts, at_most, expecting, listed
+from endpoints.bodies import Body, TextOrTexts, at_most, expecting, listed
 from endpoints.conversation import Messages
 from endpoints.errors import Json
 from endpoints.openai.tools import TOOL_CHOICES, checked_tool, read_choice, read_tool
@@ -59,7 +59,7 @@ class StreamOptions(Body):
 
 
 class GenerationBody(SamplerFields):
-    model: Name | None = None
+    model: str | None = None
     """The loaded model answers, unless inline loading is on and this names another."""
     n: int = Field(1, ge=1, le=128)
     """How many replies to sample for each prompt."""

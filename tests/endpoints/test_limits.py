@@ -147,7 +147,6 @@ TOO_LARGE = [
     (TEXT, {"dry_multiplier": 1, "dry_sequence_breakers": ["a"] * 257}, "breakers: .* 256 items"),
     (TEXT, {"regex_pattern": "a" * 2_000_001}, "regex_pattern: .* 2000000 characters"),
     (TEXT, {"json_schema": {"title": "a" * 2_000_000}}, "json_schema .* 2000000 characters"),
-    (CHAT, {"model": "a" * 1025}, "model: .* 1024 characters"),
     ("/v1/embeddings", {"input": ["a"] * 2049}, "input: .* 2048 inputs"),
     ("/v1/lora/load", {"loras": [{"name": "a"}] * 33}, "loras: .* 32 items"),
     (

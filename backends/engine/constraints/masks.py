@@ -1,6 +1,9 @@
 """One step's masks: computed side by side, straight into the memory that the device fetches."""
 
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -13,6 +16,8 @@ from torch import Tensor
 
 from backends.engine.constraints.guide import Choices, Guide
 
+_THREAD = ThreadPoolExecutor(1, "masks")
+
 
 class Guided(NamedTuple):
     guide: Guide
@@ -20,9 +25,14 @@ class Guided(NamedTuple):
     guesses: Sequence[int]
 
 
-def mask_table(replies: Sequence[Guided], words: int, device: torch.device) -> Tensor | None:
-    """For `SamplingKernels.mask`, or None if every token may come in every row."""
-    table, used = None, 0
+@contextmanager
+def masking(
+    replies: Sequence[Guided], words: int, device: torch.device
+) -> Iterator[Callable[[], Tensor | None]]:
+    """Gives a function that waits for the table of `SamplingKernels.mask`, which is None if every
+    token may come in every row. Masks are made while the block runs, so it must touch no guide."""
+    table, used, filling = None, 0, None
+    guessing = [reply for reply in replies if reply.guesses]
     for ahead in range(1 + max((len(reply.guesses) for reply in replies), default=-1)):
         rows: dict[int, Choices] = {}
         for guide, row, guesses in replies:
@@ -34,28 +44,57 @@ def mask_table(replies: Sequence[Guided], words: int, device: torch.device) -> T
             if table is None:
                 shape = sum(1 + len(reply.guesses) for reply in replies), words
                 table = torch.empty(shape, dtype=torch.int32, pin_memory=device.type == "cuda")
-            _fill(table.numpy()[used : used + len(rows)], rows)
+            filling = _Filling(table.numpy()[used : used + len(rows)], rows)
             used += len(rows)
-    for guide, _, guesses in replies:
-        if guesses:
-            guide.rewind(len(guesses))
-    if table is None:
-        return None
-    return (table if used == len(table) else table[:used]).to(device, non_blocking=True)
+            if guessing:
+                filling.finish()
+    for guide, _, guesses in guessing:
+        guide.rewind(len(guesses))
+
+    def wait() -> Tensor | None:
+        if table is None or filling is None:
+            return None
+        filling.finish()
+        return (table if used == len(table) else table[:used]).to(device, non_blocking=True)
+
+    try:
+        yield wait
+    finally:
+        if filling:
+            filling.finish()
 
 
-def _fill(table: NDArray[np.int32], rows: dict[int, Choices]) -> None:
-    if matchers := [(own.matcher, at) for at, own in enumerate(rows.values()) if own.matcher]:
-        fill_next_token_bitmask_par(_executor(), matchers, table)
-    for at, (matcher, also, all_but) in enumerate(rows.values()):
-        if all_but is not None:
-            table[at] = -1
-            np.bitwise_xor.at(table[at], *_bits(all_but))
-        elif matcher is None:
-            table[at] = 0
-        if also:
-            np.bitwise_or.at(table[at], *_bits(also))
-    table[:, -1] = list(rows)  # that word's tokens are the alphabet's own, and never sampled
+class _Filling:
+    """Near the end of a string of bounded length, one mask takes most of a step's time."""
+
+    def __init__(self, table: NDArray[np.int32], rows: dict[int, Choices]) -> None:
+        self._table, self._rows = table, rows
+        self._work: Future[None] | None = None
+        if matchers := [(own.matcher, at) for at, own in enumerate(rows.values()) if own.matcher]:
+            begun = threading.Event()
+
+            def fill() -> None:
+                begun.set()
+                fill_next_token_bitmask_par(_executor(), matchers, table)
+
+            self._work = _THREAD.submit(fill)
+            begun.wait()  # lends it the GIL, which llguidance then gives back
+
+    def finish(self) -> None:
+        table, rows, self._rows = self._table, self._rows, {}
+        if not rows:
+            return
+        if self._work:
+            self._work.result()
+        for at, (matcher, also, all_but) in enumerate(rows.values()):
+            if all_but is not None:
+                table[at] = -1
+                np.bitwise_xor.at(table[at], *_bits(all_but))
+            elif matcher is None:
+                table[at] = 0
+            if also:
+                np.bitwise_or.at(table[at], *_bits(also))
+        table[:, -1] = list(rows)  # that word's tokens are the alphabet's own, and never sampled
 
 
 def _bits(tokens: Collection[int]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:

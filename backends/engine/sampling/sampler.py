@@ -1,7 +1,7 @@
 """Runs the sampling stages in order. A stage that no row uses launches nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from backends.engine.sampling.token_classes import TokenClasses
 from backends.engine.transfer import Download, select, upload
 from common.generation import Score
 from common.tokenizer import Tokenizer
+
+Masks = Callable[[], Tensor | None]
 
 
 class _Scored(NamedTuple):
@@ -68,10 +70,10 @@ class Sampler:
             self._kernels.score(logits, chosen, min(max(counts), logits.shape[1])), counts
         )
 
-    def sample(self, logits: Tensor, rows: Sequence[Row], masks: Tensor | None = None) -> Samples:
+    def sample(self, logits: Tensor, rows: Sequence[Row], masks: Masks | None = None) -> Samples:
         """`logits` has a row for each of `rows`, then the negative prompt's for each with CFG.
 
-        `masks` is a table for `SamplingKernels.mask`.
+        `masks` waits for a table for `SamplingKernels.mask`, and is called as late as can be.
         """
         raw = [i for i, row in enumerate(rows) if row.logprobs is not None and not row.processed]
         untouched = select(logits, raw).clone() if raw else logits
@@ -92,7 +94,7 @@ class Sampler:
         )
 
     def pick(
-        self, logits: Tensor, rows: Sequence[Row], masks: Tensor | None = None
+        self, logits: Tensor, rows: Sequence[Row], masks: Masks | None = None
     ) -> tuple[Tensor, Tensor]:
         """The ids, and logits in which each shaped row is the distribution that was drawn from."""
         size = self.classes.size
@@ -103,20 +105,22 @@ class Sampler:
         bias(logits, rows, self.classes)
         restrict(logits, rows)
         logits = logits[:, :size]
-        if masks is not None:
-            self._kernels.mask(logits, masks)
+        shaped = [index for index, row in enumerate(rows) if needs_shaping(row)]
+        settings = [_draw_settings(row) for row in rows]
+        for index in shaped:
+            settings[index] = DrawSettings(key=settings[index].key)
+        table = draw_table(settings, logits.device)
+        if masks and (allowed := masks()) is not None:
+            self._kernels.mask(logits, allowed)
         keep_top_k(logits, rows)
 
-        settings = [_draw_settings(row) for row in rows]
-        if shaped := [index for index, row in enumerate(rows) if needs_shaping(row)]:
+        if shaped:
             logprobs = self._shaper.logprobs(select(logits, shaped), [rows[i] for i in shaped])
             if len(shaped) == len(rows):
                 logits = logprobs
             else:
                 logits[upload(np.array(shaped), logits.device)] = logprobs
-            for index in shaped:
-                settings[index] = DrawSettings(key=settings[index].key)
-        return self._kernels.draw(logits, draw_table(settings, logits.device)), logits
+        return self._kernels.draw(logits, table), logits
 
 
 def _is_processed(row: Row) -> bool:
