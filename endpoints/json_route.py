@@ -13,10 +13,8 @@ from fastapi.routing import APIRoute
 from pydantic import TypeAdapter, ValidationError
 
 from endpoints.auth import check_ahead
-from endpoints.json_text import parse_body
+from endpoints.json_text import QUICK_BYTES, parse_body
 from endpoints.state import ServerState
-
-_QUICK_BYTES = 16 * 1024  # less is read sooner than a thread is found for it
 
 
 class JsonRoute(APIRoute):
@@ -31,7 +29,7 @@ class JsonRoute(APIRoute):
             state: ServerState = request.app.state.server
             await check_ahead(request, state, self.dependant)
             data = await _read(request, state.config.network.max_body_mib)
-            if len(data) > _QUICK_BYTES:
+            if len(data) > QUICK_BYTES:
                 body = await asyncio.to_thread(_validate, model, data)
             else:
                 body = _validate(model, data) if data else None

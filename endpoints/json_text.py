@@ -9,6 +9,9 @@ from pydantic_core import from_json
 from common.errors import RequestError
 from common.limits import DEEPEST, MOST_OBJECTS, MOST_VALUES
 
+QUICK_BYTES = 64 * 1024  # less is read sooner than a thread is found for it
+_MOST_DIGITS = 400  # beyond any float, and the time to convert grows with the square
+_LONG_NUMBER, _AS_ZEROS = b"0" * (_MOST_DIGITS + 1), bytes.maketrans(b"123456789", b"0" * 9)
 _TOO_DEEP = f"is nested more than {DEEPEST} levels deep"
 _NESTING = (list, dict)
 _PIECE = 2**20  # bytes that are looked at while the GIL is held
@@ -19,8 +22,10 @@ def parse_body(data: bytes) -> Any:
     try:
         encoding = json.detect_encoding(data)
         text = data.decode(encoding, "surrogatepass")
-        check_size(data if encoding == "utf-8" else text.encode(errors="surrogatepass"))
-        body = json.loads(text, parse_int=_integer)
+        data = data if encoding == "utf-8" else text.encode(errors="surrogatepass")
+        check_size(data)
+        is_harmless = len(data) <= QUICK_BYTES and _LONG_NUMBER not in data.translate(_AS_ZEROS)
+        body = json.loads(text, parse_int=None if is_harmless else _integer)
     except json.JSONDecodeError as error:
         reason = f"{error.msg} (at character {error.pos})"
         raise RequestError(f"The body is not valid JSON: {reason}.") from None
@@ -30,7 +35,8 @@ def parse_body(data: bytes) -> Any:
         raise RequestError(f"There was an error parsing the body: it {_TOO_DEEP}.") from None
     except ValueError as error:
         raise RequestError(f"The body cannot be read. {error}.") from None
-    for field, value in body.items() if isinstance(body, dict) else ():
+    may_be_deep = not is_harmless or data.count(b"[") + data.count(b"{") > DEEPEST
+    for field, value in body.items() if may_be_deep and isinstance(body, dict) else ():
         if _is_too_deep(value):
             name = field[:100].encode(errors="backslashreplace").decode()
             raise RequestError(f"{name}: Input {_TOO_DEEP}.", name)
@@ -66,8 +72,8 @@ def check_size(data: bytes) -> None:
 
 def _integer(digits: str) -> int:
     """In Python, so that the parser lets other threads run in the middle of a list of ids."""
-    if len(digits) > 400:  # beyond any float, and the time to convert grows with the square
-        raise ValueError("A number should have at most 400 digits")
+    if len(digits.removeprefix("-")) > _MOST_DIGITS:
+        raise ValueError(f"A number should have at most {_MOST_DIGITS} digits")
     return int(digits)
 
 
