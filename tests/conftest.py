@@ -7,6 +7,7 @@ from loguru import logger
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 from huggingface_hub import constants
 
+from common.heap import lasting
 from tests.hub import running_hub
 
 
@@ -21,6 +22,12 @@ def hub(monkeypatch):
         for variable in hub.environment().items():
             monkeypatch.setenv(*variable)
         yield hub
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with lasting():  # the tests import torch, Transformers and several SDKs
+        return (yield)
 
 
 def pytest_runtest_setup(item):
