@@ -15,10 +15,11 @@ from torch import Tensor
 from backends.engine.constraints.compiler import Compiler
 from backends.engine.constraints.guide import Guide
 from backends.engine.constraints.lexicon import Lexicon
-from backends.engine.constraints.masks import Guided, masking
+from backends.engine.constraints.masks import Guided, begin_masks, masking
 from backends.engine.job import Branch, Job
 from backends.engine.pages import PAGE_SIZE, PagePool
 from backends.engine.runner import LOGIT_ROWS, Runner
+from backends.engine.sampling.draw import NO_TOKEN
 from backends.engine.sampling.sampler import Sampler, Samples
 from backends.engine.scheduler import Chunk, Scheduler
 from backends.engine.speculation.draft import DraftGuesser
@@ -198,7 +199,15 @@ class Engine:
             return
         (jobs, samples), self._sampling = self._sampling, None
         outputs, drawn = self._unsent, samples.wait()
-        for job, own in zip(jobs, _rows_of(jobs), strict=True):
+        pairs = list(zip(jobs, _rows_of(jobs), strict=True))
+        guided = [
+            (job.guide, token)
+            for job, own in pairs
+            if job.guide and not (job.ended or job.main.guesses)
+            if (token := drawn[own.start].token) != NO_TOKEN
+        ]
+        begin_masks(guided, self._lexicon.alphabet.words)
+        for job, own in pairs:
             if job.ended:
                 continue
             try:

@@ -169,7 +169,7 @@ def test_references_cannot_multiply_a_stored_reply(admin):
         "allowed_tokens": admin.post("/tokenize", json={"prompt": " capital"}).json()["tokens"][1:],
     }
     [item] = post(admin, RESPONSES, fields).json()["output"]
-    response = post(admin, RESPONSES, {"input": [{"id": item["id"]}] * 20_000})
+    response = post(admin, RESPONSES, {"input": [{"id": item["id"]}] * 70_000})
     assert "References may stand for at most 8000000" in message_of(response, RESPONSES)
 
 
@@ -254,13 +254,13 @@ def test_the_loop_serves_others_while_a_large_body_is_validated():
 
     async def run():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
-            reply = asyncio.create_task(http.post("http://test/", json={"text": "a" * 20_000}))
+            reply = asyncio.create_task(http.post("http://test/", json={"text": "a" * 70_000}))
             await asyncio.to_thread(started.wait, 20)
             served.set()
             return (await reply).json()
 
     app.include_router(router)
-    assert (asyncio.run(run()), validations) == (20_000, [True])
+    assert (asyncio.run(run()), validations) == (70_000, [True])
 
 
 def test_the_docs_state_every_limit():

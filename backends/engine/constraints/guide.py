@@ -2,9 +2,12 @@
 
 import codecs
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from typing import NamedTuple
 
+import numpy as np
 from llguidance import LLMatcher
+from numpy.typing import NDArray
 
 from backends.engine.constraints.lexicon import Lexicon
 from backends.engine.constraints.phases import Phase, Phases, Place
@@ -18,12 +21,18 @@ _CHARACTER_GRACE = 3  # tokens beyond the budget, so that reasoning does not end
 Compile = Callable[[Grammar, Alphabet, bytes], LLMatcher]
 
 
+class EarlyMask(NamedTuple):
+    work: Future[None]  # has the matcher to itself until it is done
+    bits: NDArray[np.int32]
+
+
 class Choices(NamedTuple):
     """The tokens that may come next."""
 
     matcher: LLMatcher | None = None  # those that it allows,
     also: Collection[int] = ()  # and these;
     all_but: Collection[int] | None = None  # or any but these
+    early: EarlyMask | None = None  # the matcher's mask, if that has been begun
 
 
 class _State(NamedTuple):
@@ -51,6 +60,8 @@ class Guide:
         self._phases = Phases(request)
         self._budget = request.reasoning.budget if request.reasoning else None
         self._healed = 0
+        self.early: EarlyMask | None = None  # for the newest state
+        self._leads = False  # it has taken a token that is yet to be pushed
         # A stop string that is a control token's text can only be met as that token.
         named = (lexicon.alphabet.control_ids.get(text.encode()) for text in request.stop_strings)
         stop_ids = request.stop_ids.union(token for token in named if grammar and token is not None)
@@ -79,7 +90,8 @@ class Guide:
     @property
     def exhausted(self) -> bool:
         """Whether the reply is complete, and nothing can follow."""
-        return self.complete and self.held and bool(self._matcher and self._matcher.is_stopped())
+        may_be = self.complete and self.held and not self.early
+        return may_be and bool(self._matcher and self._matcher.is_stopped())
 
     @property
     def reasoning_tokens(self) -> int:
@@ -110,11 +122,21 @@ class Guide:
             also += lexicon.spelling(awaited)
             also += lexicon.spelling(b" " + awaited) if state.drops_space else ()
         also += lexicon.exactly(b" ") if state.drops_space else ()
-        return Choices(self._matcher_at(state), also)
+        return Choices(self._matcher_at(state), also, early=self.early)
+
+    def lead(self, token: int) -> LLMatcher | None:
+        """May take a token that `push` is about to get, and give the matcher for an early mask."""
+        if not self.held or self._states[-1].drops_space or token in self.stop_ids:
+            return None
+        fits, self._leads = self.push(token), True
+        return self._matcher if fits and self._matcher and not self._matcher.is_stopped() else None
 
     def push(self, token: int) -> bool:
         """False if the reply no longer fits. Even so, the token stays until it is rewound."""
         state, piece = self._states[-1], self._lexicon.pieces[token]
+        if self._leads:
+            self._leads = False
+            return state.fits
         data = piece[self._healed :] if state.length < 0 else piece
         drops_space = state.drops_space and not data
         data = data.removeprefix(b" ") if state.drops_space else data
@@ -124,6 +146,7 @@ class Guide:
         return self._states[-1].fits
 
     def rewind(self, count: int) -> None:
+        self._settle()
         del self._states[len(self._states) - count :]
         if self._matcher and (extra := self._fed - self._states[-1].fed):
             self._matcher.rollback(extra)
@@ -145,11 +168,19 @@ class Guide:
 
     def check(self) -> None:
         """Raises RequestError if the matcher has given up."""
+        self._settle()
         if self._grammar and self._matcher and self._matcher.is_error():
             field, cause = self._grammar.field, cause_of(self._matcher.get_error())
             raise RequestError(f"{field} could not be followed to the end: {cause}", field)
 
+    def _settle(self) -> None:
+        """Takes the matcher back."""
+        if self.early:
+            self.early.work.result()
+            self.early = None
+
     def _read(self, token: int, data: bytes, whole: bool, drops_space: bool) -> None:
+        self._settle()
         state = self._states[-1]
         place, held, reasoned = self._phases.read(state.place, data)
         fits, length = state.fits, state.length + 1

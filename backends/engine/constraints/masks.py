@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from llguidance import LLExecutor
+from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 from torch import Tensor
 
-from backends.engine.constraints.guide import Choices, Guide
+from backends.engine.constraints.guide import Choices, EarlyMask, Guide
 
 _THREAD = ThreadPoolExecutor(1, "masks")
 
@@ -23,6 +23,17 @@ class Guided(NamedTuple):
     guide: Guide
     row: int  # of the logits for its next token. A row for each guess follows
     guesses: Sequence[int]
+
+
+def begin_masks(drawn: Sequence[tuple[Guide, int]], words: int) -> None:
+    """For guides and the tokens that they are about to get. Near the end of a string of bounded
+    length one mask takes most of a step's time, so it must be made beside the step's other work."""
+    led = [(guide, matcher) for guide, token in drawn if (matcher := guide.lead(token))]
+    if led:
+        table = np.empty((len(led), words), np.int32)
+        work = _fill([(matcher, at) for at, (_, matcher) in enumerate(led)], table)
+        for (guide, _), bits in zip(led, table, strict=True):
+            guide.early = EarlyMask(work, bits)
 
 
 @contextmanager
@@ -65,20 +76,10 @@ def masking(
 
 
 class _Filling:
-    """Near the end of a string of bounded length, one mask takes most of a step's time."""
-
     def __init__(self, table: NDArray[np.int32], rows: dict[int, Choices]) -> None:
         self._table, self._rows = table, rows
-        self._work: Future[None] | None = None
-        if matchers := [(own.matcher, at) for at, own in enumerate(rows.values()) if own.matcher]:
-            begun = threading.Event()
-
-            def fill() -> None:
-                begun.set()
-                fill_next_token_bitmask_par(_executor(), matchers, table)
-
-            self._work = _THREAD.submit(fill)
-            begun.wait()  # lends it the GIL, which llguidance then gives back
+        late = [(c.matcher, at) for at, c in enumerate(rows.values()) if c.matcher and not c.early]
+        self._work = _fill(late, table) if late else None
 
     def finish(self) -> None:
         table, rows, self._rows = self._table, self._rows, {}
@@ -86,8 +87,11 @@ class _Filling:
             return
         if self._work:
             self._work.result()
-        for at, (matcher, also, all_but) in enumerate(rows.values()):
-            if all_but is not None:
+        for at, (matcher, also, all_but, early) in enumerate(rows.values()):
+            if early:
+                early.work.result()
+                table[at] = early.bits
+            elif all_but is not None:
                 table[at] = -1
                 np.bitwise_xor.at(table[at], *_bits(all_but))
             elif matcher is None:
@@ -95,6 +99,18 @@ class _Filling:
             if also:
                 np.bitwise_or.at(table[at], *_bits(also))
         table[:, -1] = list(rows)  # that word's tokens are the alphabet's own, and never sampled
+
+
+def _fill(matchers: list[tuple[LLMatcher, int]], table: NDArray[np.int32]) -> Future[None]:
+    begun = threading.Event()
+
+    def fill() -> None:
+        begun.set()
+        fill_next_token_bitmask_par(_executor(), matchers, table)
+
+    work = _THREAD.submit(fill)
+    begun.wait()  # lends it the GIL, which llguidance then gives back
+    return work
 
 
 def _bits(tokens: Collection[int]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
