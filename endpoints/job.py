@@ -27,7 +27,6 @@ class Usage(NamedTuple):
     completion_rate: float  # tokens a second after each choice's first, over all choices
     accepted_guesses: int  # by speculation
     rejected_guesses: int
-    reasoning_tokens: int = 0  # of the completion tokens
 
 
 class Job:
@@ -126,8 +125,11 @@ class Job:
             completion_rate=rate(completion - len(finishes), completion_seconds),
             accepted_guesses=sum(finish.accepted_guesses for finish in finishes),
             rejected_guesses=sum(finish.rejected_guesses for finish in finishes),
-            reasoning_tokens=sum(finish.reasoning_tokens for finish in finishes),
         )
+
+    def reasoning_tokens(self) -> int:
+        """How many of the usage's completion tokens."""
+        return sum(finish.reasoning_tokens for finish in self._finishes.values())
 
     def _log_finish(self) -> None:
         usage = self.usage()

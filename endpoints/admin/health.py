@@ -1,10 +1,11 @@
 """The route that watchdogs poll. It needs no key."""
 
 from datetime import UTC, datetime
+from typing import Annotated
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Depends, Response
 
-from endpoints.embeddings.slot import Embeddings
+from endpoints.embeddings.slot import EmbeddingSlot, slot_of
 from endpoints.errors import Json
 from endpoints.state import State
 
@@ -12,18 +13,22 @@ router = APIRouter(tags=["Server"])
 
 
 @router.get("/health")
-async def health(state: State, embeddings: Embeddings, response: Response) -> Json:
+async def health(
+    state: State,
+    response: Response,
+    embeddings: Annotated[EmbeddingSlot | None, Depends(slot_of)] = None,
+) -> Json:
     """503 from the death of a model's process until it is back. A server with no model, or an
     idle one, is healthy."""
+    watched = [(state.slot.failure, state.slot.recovery)]
+    if embeddings and embeddings.model:
+        watched.append((embeddings.model.failure, embeddings.recovery))
     issues = [
         {
             "time": recovery.failed_at or datetime.now(UTC),
             "description": str(recovery.refusal(failure)),
         }
-        for failure, recovery in (
-            (state.slot.failure, state.slot.recovery),
-            (embeddings.model.failure if embeddings.model else None, embeddings.recovery),
-        )
+        for failure, recovery in watched
         if failure
     ]
     response.status_code = 503 if issues else 200

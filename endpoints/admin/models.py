@@ -60,6 +60,11 @@ async def list_draft_cards(state: State, caller: Caller) -> Json:
     return await card_list(created, state.config.draft_model.draft_model_dir, caller)
 
 
+async def list_unsupported() -> Json:
+    """An empty listing. No route gives it any more, but it is public."""
+    return {"object": "list", "data": []}
+
+
 @router.get("/model")
 async def current_card(state: State) -> Json:
     """The loaded model, the settings in force, and what its engine is doing: null while it

@@ -73,7 +73,7 @@ class MessageReply(BlockReply):
         sequence = ending.finish.stop_string if reason == "stop_sequence" else None
         delta = {"stop_reason": reason, "stop_sequence": sequence}
         usage = _usage(counts.prompt_tokens, counts.cached_tokens, counts.completion_tokens)
-        usage["output_tokens_details"] = {"thinking_tokens": counts.reasoning_tokens}
+        usage["output_tokens_details"] = {"thinking_tokens": self.job.reasoning_tokens()}
         self._message |= delta | {"usage": usage}
         yield {"type": "message_delta", "delta": delta, "usage": usage}
         yield {"type": "message_stop"}

@@ -77,9 +77,9 @@ class EmbeddingSlot:
         return self.model
 
 
-async def _slot_of(request: Request) -> EmbeddingSlot:
+async def slot_of(request: Request) -> EmbeddingSlot:
     slot: EmbeddingSlot = request.app.state.embeddings
     return slot
 
 
-Embeddings = Annotated[EmbeddingSlot, Depends(_slot_of)]
+Embeddings = Annotated[EmbeddingSlot, Depends(slot_of)]

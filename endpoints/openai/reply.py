@@ -95,7 +95,7 @@ class Reply(ABC):
                 "dropped_tokens": usage.dropped_tokens,
             },
             "completion_tokens_details": {
-                "reasoning_tokens": usage.reasoning_tokens,
+                "reasoning_tokens": self.job.reasoning_tokens(),
                 "accepted_prediction_tokens": usage.accepted_guesses,
                 "rejected_prediction_tokens": usage.rejected_guesses,
             },

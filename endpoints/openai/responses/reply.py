@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from endpoints.assistant import CallStart, Content, Ending, Reasoning, Turn
 from endpoints.blocks.reply import BlockReply, Opener
 from endpoints.errors import Json
-from endpoints.job import Job, Usage
+from endpoints.job import Job
 from endpoints.openai.responses.bodies import ResponsesBody
 from endpoints.openai.responses.history import item_id
 from endpoints.openai.responses.items import Item, full_name
@@ -96,7 +96,7 @@ class ResponseReply(BlockReply):
 
     def end(self, ending: Ending) -> Iterator[Json]:
         response = self._response
-        response |= {"status": "completed", "usage": _usage(self.job.usage())}
+        response |= {"status": "completed", "usage": _usage(self.job)}
         if ending.reason == "length":
             details = {"reason": "max_output_tokens"}
             response |= {"status": "incomplete", "incomplete_details": details}
@@ -126,11 +126,12 @@ class ResponseReply(BlockReply):
         return {"type": f"response.{kind}", **place, **fields}
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(job: Job) -> Json:
+    usage = job.usage()
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
         "output_tokens": usage.completion_tokens,
-        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "output_tokens_details": {"reasoning_tokens": job.reasoning_tokens()},
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
     }
