@@ -27,7 +27,6 @@ from endpoints.embeddings import admin as embedding_models
 from endpoints.embeddings import routes as embeddings
 from endpoints.embeddings.slot import EmbeddingSlot
 from endpoints.errors import Failure, handle_errors
-from endpoints.keys import Keys, changed_keys
 from endpoints.kobold import routes as kobold
 from endpoints.lifetime import RequestLifetime
 from endpoints.lorax import routes as lorax
@@ -53,8 +52,7 @@ def create_app(state: ServerState) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-        if state.keys:
-            state.start_task(_follow_key_file(state, state.keys))
+        state.start_task(state.follow_key_file())
         if seconds := state.config.model.idle_unload_seconds:
             state.start_task(state.slot.sleep_when_idle(seconds))
         yield
@@ -86,13 +84,8 @@ def create_app(state: ServerState) -> FastAPI:
             app.include_router(module.router)
     for module in _ADMIN:
         app.include_router(module.router)
-    monitoring.install(app, state)
+    monitoring.install(app)
     return app
-
-
-async def _follow_key_file(state: ServerState, first: Keys) -> None:
-    async for keys in changed_keys(first):
-        state.keys = keys
 
 
 async def _log_request(request: Request) -> None:

@@ -19,7 +19,7 @@ from common.errors import LoadError, TortieError
 from common.model_folders import has_model, is_tagged_letter, name_parts
 from endpoints.adapter_shelf import AdapterShelf, is_repository
 from endpoints.errors import blaming
-from endpoints.keys import Keys, Permission, offered_keys
+from endpoints.keys import Keys, Permission, changed_keys, offered_keys
 from endpoints.lifetime import holds_of
 from endpoints.presets import Preset
 from endpoints.slot import ModelSlot, ServedModel
@@ -56,6 +56,12 @@ class ServerState:
         if loras:
             async with self.slot.require().model.adapters.hold(loras):
                 logger.info("Applying to every request: {}", ", ".join(it.name for it in loras))
+
+    async def follow_key_file(self) -> None:
+        """Runs until it is cancelled, if the keys have a file."""
+        if self.keys:
+            async for keys in changed_keys(self.keys):
+                self.keys = keys
 
     def permission(self, request: Request) -> Permission | None:
         """What the best of the request's keys allows."""

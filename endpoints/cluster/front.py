@@ -16,7 +16,6 @@ from endpoints.cluster import overview
 from endpoints.cluster.calls import Answer, Call
 from endpoints.cluster.sessions import Sessions, fields_of
 from endpoints.errors import Failure
-from endpoints.keys import changed_keys
 from endpoints.state import ServerState
 from endpoints.transport import connected
 
@@ -33,7 +32,7 @@ class Front:
         self._sessions = Sessions()
 
     async def start(self) -> None:
-        self._state.start_task(self._follow_key_file())
+        self._state.start_task(self._state.follow_key_file())
 
     async def fail_all(self) -> None:
         """Each running reply gets its dialect's error."""
@@ -99,11 +98,6 @@ class Front:
         except (TimeoutError, *_LOST):
             return []
         return [result for result in results if isinstance(result, Answer)]
-
-    async def _follow_key_file(self) -> None:
-        if self._state.keys:
-            async for keys in changed_keys(self._state.keys):
-                self._state.keys = keys
 
 
 async def _keep_lifespan(receive: Receive, send: Send) -> None:

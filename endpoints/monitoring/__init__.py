@@ -5,10 +5,9 @@ from fastapi import FastAPI
 from endpoints.monitoring import routes
 from endpoints.monitoring.metrics import Metrics
 from endpoints.monitoring.middleware import Metered
-from endpoints.state import ServerState
 
 
-def install(app: FastAPI, state: ServerState) -> None:
+def install(app: FastAPI) -> None:
     """Call it after adding every other middleware, so that it sees their refusals too."""
     app.state.metrics = Metrics()
     app.add_middleware(Metered, metrics=app.state.metrics)
