@@ -4,12 +4,12 @@ import asyncio
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from endpoints.admission import admit
 from endpoints.anthropic.bodies import MessagesBody
 from endpoints.anthropic.errors import AnthropicRoute
 from endpoints.anthropic.reply import MessageReply
 from endpoints.assistant import Turn
 from endpoints.auth import require_key
-from endpoints.blocks.body import admit
 from endpoints.errors import Json
 from endpoints.state import State
 
@@ -24,7 +24,7 @@ router = APIRouter(
 @router.post("")
 async def create_message(request: Request, body: MessagesBody, state: State) -> Response:
     """Write the assistant's next message. With `stream`, the reply is server-sent events."""
-    served, fields = await admit(request, body, state)
+    served, fields = await admit(request, body, state, body.model)
     reply = await asyncio.to_thread(
         lambda: MessageReply(served, Turn(served, body.chat(), fields), body.stop)
     )
@@ -34,6 +34,6 @@ async def create_message(request: Request, body: MessagesBody, state: State) -> 
 @router.post("/count_tokens")
 async def count_tokens(request: Request, body: MessagesBody, state: State) -> Json:
     """The length of the prompt that this body would make, even if it is too long to run."""
-    served, fields = await admit(request, body, state)
+    served, fields = await admit(request, body, state, body.model)
     turn = await asyncio.to_thread(lambda: Turn(served, body.chat(), fields))
     return {"input_tokens": len(turn.request.prompt)}

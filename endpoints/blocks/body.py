@@ -1,16 +1,13 @@
 """The parts of a request that both dialects have."""
 
 from functools import lru_cache
-from typing import Annotated, TypeVar
+from typing import Annotated
 
-from fastapi import Request
 from loguru import logger
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from endpoints.errors import Json
 from endpoints.sampling import SamplerFields
-from endpoints.state import ServedModel, ServerState
-from endpoints.transport import log_body
 
 BREAK = "\n\n"  # between blocks of text that become one
 
@@ -45,17 +42,6 @@ class BlockBody(SamplerFields):
         {}, validation_alias=AliasChoices("template_vars", "chat_template_kwargs")
     )
     """More variables for the chat template."""
-
-
-_Body = TypeVar("_Body", bound=BlockBody)
-
-
-async def admit(request: Request, body: _Body, state: ServerState) -> tuple[ServedModel, _Body]:
-    """The model that answers, and the body with the preset applied."""
-    if state.config.logging.log_requests or state.config.logging.log_chat_completion_requests:
-        await log_body(request)
-    served = await state.model_for(request, body.model)
-    return served, state.preset.suited_to(served.model.info.vocab_size).apply(body)
 
 
 @lru_cache(32)

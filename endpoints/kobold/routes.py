@@ -9,6 +9,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from pydantic_core import to_json
 from sse_starlette import ServerSentEvent
 
+from endpoints.admission import admit
 from endpoints.auth import require_key
 from endpoints.errors import Json
 from endpoints.job import Job
@@ -18,7 +19,7 @@ from endpoints.kobold.bodies import CountBody, GenerateBody, KeyBody
 from endpoints.kobold.generation import Generation
 from endpoints.state import ServerState, State
 from endpoints.streams import event_stream
-from endpoints.transport import log_body, while_connected
+from endpoints.transport import while_connected
 
 
 @asynccontextmanager
@@ -75,10 +76,8 @@ router.include_router(info.router)
 
 
 async def _prepare(request: Request, body: GenerateBody, state: ServerState) -> Generation:
-    if state.config.logging.log_requests:
-        await log_body(request)
-    model = (await state.model_for(request, body.model)).model
-    body = state.preset.suited_to(model.info.vocab_size).apply(body)
+    served, body = await admit(request, body, state, body.model, is_chat=False)
+    model = served.model
 
     def make_job() -> Job:
         prompt = body.prompt_ids(model.tokenizer, model.info.max_seq_len)

@@ -4,6 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Depends, Request, Response
 
+from endpoints.admission import admit
 from endpoints.auth import require_key
 from endpoints.json_route import JsonRoute
 from endpoints.openai.bodies import ChatBody, CompletionBody, GenerationBody
@@ -12,7 +13,7 @@ from endpoints.openai.reply import Reply
 from endpoints.openai.text import TextReply
 from endpoints.state import ServerState, State
 from endpoints.streams import event_stream
-from endpoints.transport import log_body, while_connected
+from endpoints.transport import while_connected
 
 router = APIRouter(
     prefix="/v1", tags=["OpenAI"], dependencies=[Depends(require_key)], route_class=JsonRoute
@@ -22,22 +23,17 @@ router = APIRouter(
 @router.post("/completions")
 async def complete_text(request: Request, body: CompletionBody, state: State) -> Response:
     """Continue a text. With `stream`, the reply is server-sent events."""
-    if state.config.logging.log_requests:
-        await log_body(request)
-    served = await state.model_for(request, body.model, body.n * len(body.prompts))
-    preset = state.preset.suited_to(served.model.info.vocab_size)
-    reply = await asyncio.to_thread(TextReply, preset.apply(body), served, state.config)
+    replies = body.n * len(body.prompts)
+    served, fields = await admit(request, body, state, body.model, replies, is_chat=False)
+    reply = await asyncio.to_thread(TextReply, fields, served, state.config)
     return await _respond(request, body, reply, state)
 
 
 @router.post("/chat/completions")
 async def complete_chat(request: Request, body: ChatBody, state: State) -> Response:
     """Write the assistant's next message. With `stream`, the reply is server-sent events."""
-    if state.config.logging.log_requests or state.config.logging.log_chat_completion_requests:
-        await log_body(request)
-    served = await state.model_for(request, body.model, body.n)
-    preset = state.preset.suited_to(served.model.info.vocab_size)
-    reply = await asyncio.to_thread(ChatReply, preset.apply(body), served, state.config)
+    served, fields = await admit(request, body, state, body.model, body.n)
+    reply = await asyncio.to_thread(ChatReply, fields, served, state.config)
     return await _respond(request, body, reply, state)
 
 

@@ -6,8 +6,8 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.responses import JSONResponse
 
 from common.errors import RequestError
+from endpoints.admission import admit
 from endpoints.auth import require_key
-from endpoints.blocks.body import admit
 from endpoints.errors import Failure
 from endpoints.json_route import JsonRoute
 from endpoints.openai.responses.bodies import ResponsesBody
@@ -32,7 +32,7 @@ async def create_response(
     request: Request, body: ResponsesBody, state: State, store: Store
 ) -> Response:
     """Write the assistant's next turn. With `stream`, the reply is server-sent events."""
-    served, body = await admit(request, body, state)
+    served, body = await admit(request, body, state, body.model)
     items = await asyncio.to_thread(conversation_of, body, sources_of(body, store))
     try:
         reply = await asyncio.to_thread(ResponseReply, served, body, items, store)

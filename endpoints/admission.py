@@ -1,0 +1,27 @@
+"""The first steps of a generation request, whatever its dialect."""
+
+from typing import TypeVar
+
+from fastapi import Request
+
+from endpoints.sampling import SamplerFields
+from endpoints.state import ServedModel, ServerState
+from endpoints.transport import log_body
+
+_Fields = TypeVar("_Fields", bound=SamplerFields)
+
+
+async def admit(
+    request: Request,
+    body: _Fields,
+    state: ServerState,
+    model: str | None,
+    replies: int = 1,
+    is_chat: bool = True,
+) -> tuple[ServedModel, _Fields]:
+    """The model that answers, and the body with the preset applied."""
+    logging = state.config.logging
+    if logging.log_requests or (is_chat and logging.log_chat_completion_requests):
+        await log_body(request)
+    served = await state.model_for(request, model, replies)
+    return served, state.preset.suited_to(served.model.info.vocab_size).apply(body)
