@@ -19,9 +19,13 @@ async def admit(
     replies: int = 1,
     is_chat: bool = True,
 ) -> tuple[ServedModel, _Fields]:
-    """The model that answers, and the body with the preset applied."""
+    """The model that answers, and the body with the preset applied. A request for no
+    replies only counts tokens, so it waits neither in the queue nor for an adapter."""
     logging = state.config.logging
     if logging.log_requests or (is_chat and logging.log_chat_completion_requests):
         await log_body(request)
-    served = await state.model_for(request, model, replies)
+    if replies:
+        served = await state.model_for(request, model, replies)
+    else:
+        served = await state.hold_bare(request, model)
     return served, state.preset.suited_to(served.model.info.vocab_size).apply(body)

@@ -34,6 +34,6 @@ async def create_message(request: Request, body: MessagesBody, state: State) -> 
 @router.post("/count_tokens")
 async def count_tokens(request: Request, body: MessagesBody, state: State) -> Json:
     """The length of the prompt that this body would make, even if it is too long to run."""
-    served, fields = await admit(request, body, state, body.model)
+    served, fields = await admit(request, body, state, body.model, replies=0)
     turn = await asyncio.to_thread(lambda: Turn(served, body.chat(), fields))
     return {"input_tokens": len(turn.request.prompt)}

@@ -66,7 +66,7 @@ async def abort(request: Request, body: KeyBody | None = None) -> Json:
 
 @_keyed.post("/extra/tokencount")
 async def count_tokens(request: Request, body: CountBody, state: State) -> Json:
-    served = await state.model_for(request, None)
+    served = await state.hold_bare(request)
     ids = await asyncio.to_thread(served.model.tokenizer.encode, body.prompt)
     return {"value": len(ids), "ids": ids}
 

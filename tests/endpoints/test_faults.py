@@ -83,7 +83,12 @@ def test_a_full_queue_counts_choices_and_refuses_in_each_dialect(server, http):
                 reply = refusal.json()
                 assert (reply.get("error_type") or reply["error"]["type"]) == kind
                 assert "max_waiting_requests" in refusal.text
-            assert http.post("/v1/token/encode", json={"text": "Hi"}).status_code == 200
+            for path, body in [
+                ("/v1/token/encode", {"text": "Hi"}),
+                ("/v1/messages/count_tokens", said),
+                ("/api/extra/tokencount", {"prompt": "Hi"}),
+            ]:
+                assert http.post(path, json=body).status_code == 200
     wait_until(server.is_idle)
     assert status(http, n=100) == 200  # alone, or it could never be served
     wait_until(server.is_idle)
