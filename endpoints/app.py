@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from urllib.parse import quote
 
 from fastapi import Depends, FastAPI, Request
 from loguru import logger
@@ -89,5 +90,5 @@ def create_app(state: ServerState) -> FastAPI:
 
 
 async def _log_request(request: Request) -> None:
-    # Neither headers nor the query, where keys travel.
-    logger.info("{} {}", request.method, request.scope["path"])
+    # Neither headers nor the query, where keys travel. Quoted, or anyone could forge a line.
+    logger.info("{} {}", request.method, quote(request.scope["path"]))

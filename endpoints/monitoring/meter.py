@@ -71,8 +71,9 @@ class Meter:
         self._end(outcome, f"{outcome}: {reason} ({self._progress()})")
 
     def log(self, level: str, message: str) -> None:
+        """In one line, though an error may quote several of a grammar's."""
         name = self._scope.get("key_name")
-        logger.log(level, "{}{}", f"[{name}] " if name else "", message)
+        logger.log(level, "{}{}", f"[{name}] " if name else "", " ".join(message.splitlines()))
 
     def _end(self, outcome: Outcome, message: str) -> bool:
         """Whether this is the first ending, which is the one that counts."""

@@ -26,6 +26,11 @@ def test_text_is_logged_once_and_as_it_is(tmp_path):
     assert [line.endswith(" " + TEXT) for line in log.splitlines()] == [True] * 4
 
 
+def test_text_cannot_steer_a_terminal(tmp_path):
+    log = logged(tmp_path, r"logger.info('{}', 'a\x1b[2J\rb\x9b\x08\tc\r\nd')")
+    assert log.endswith(r" a\x1b[2J\rb\x9b\x08" + "\tc\nd\n")
+
+
 def test_tracebacks_show_no_variables(tmp_path):
     log = logged(
         tmp_path,

@@ -72,6 +72,12 @@ def test_refusals_are_counted_and_logged_without_the_clients_words(cramped_serve
     assert "marker" not in text + log
 
 
+def test_a_path_cannot_forge_a_line_of_the_log(server):
+    with http_client(server, "wrong") as http:
+        assert http.get("/web/a%0AERROR%1B").status_code == 404
+    assert " GET /web/a%0AERROR%1B\n" in server.log()
+
+
 def test_only_the_pages_files_need_no_key(server):
     with http_client(server, "wrong") as http:
         assert [http.get(path).status_code for path in ("/metrics", "/v1/status")] == [401, 401]
@@ -146,7 +152,7 @@ def test_every_token_is_counted_once_however_events_are_batched(batches):
 
 def test_only_the_first_ending_counts(log):
     meter, read = measured([[Event(0, [TOKEN])]] * 3)
-    meter.end_with(503, "It broke.")
+    meter.end_with(503, "It\nbroke.")
     meter.cancel()
     meter.finish("summary", 0)
     assert log == ["[{ada}] job failed: It broke. (7 prompt tokens, 3 new at 50.0 a second)"]
