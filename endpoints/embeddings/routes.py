@@ -4,9 +4,9 @@ import asyncio
 import time
 from base64 import b64encode
 from typing import Literal
+from uuid import uuid4
 
 from fastapi import APIRouter, Depends, Request, Response
-from loguru import logger
 from pydantic import ConfigDict, PositiveInt, field_validator
 from pydantic_core import to_json
 
@@ -16,6 +16,7 @@ from endpoints.auth import require_key
 from endpoints.bodies import Body, TextOrTexts, listed
 from endpoints.embeddings.slot import Embeddings
 from endpoints.json_route import JsonRoute
+from endpoints.monitoring.meter import current_meter
 from endpoints.state import State
 from endpoints.transport import log_body, while_connected
 
@@ -57,17 +58,19 @@ async def create_embeddings(
     with state.embedding_queue.admitting(1):
         embedded = await while_connected(request, model.embed(inputs, body.dimensions))
     seconds = time.perf_counter() - start
-    logger.info("Embedded {} inputs, {} tokens, in {:.2f} s", len(inputs), embedded.tokens, seconds)
-    reply = await asyncio.to_thread(_reply, model.name, embedded, body.encoding_format == "base64")
+    reply_id, as_base64 = f"embd-{uuid4().hex}", body.encoding_format == "base64"
+    summary = f"{len(inputs)} inputs, {embedded.tokens} tokens in {seconds:.2f} s"
+    current_meter().log("INFO", f"{reply_id} embedded: {summary}")
+    reply = await asyncio.to_thread(_reply, reply_id, model.name, embedded, as_base64)
     return Response(reply, media_type="application/json")
 
 
-def _reply(model_name: str, embedded: Embedded, as_base64: bool) -> bytes:
+def _reply(reply_id: str, model_name: str, embedded: Embedded, as_base64: bool) -> bytes:
     """A vector at a time: one call for them all would hold the GIL, and every stream with it."""
     items = []
     for index, vector in enumerate(embedded.vectors):
         values = b64encode(vector.astype("<f4").tobytes()) if as_base64 else vector.tolist()
         items.append(to_json({"object": "embedding", "index": index, "embedding": values}))
     usage = {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens}
-    head = to_json({"object": "list", "model": model_name, "usage": usage})
+    head = to_json({"id": reply_id, "object": "list", "model": model_name, "usage": usage})
     return b'%b,"data":[%b]}' % (head.removesuffix(b"}"), b",".join(items))

@@ -95,6 +95,11 @@ def test_vectors_are_the_librarys_own(client, reference, fields):
     assert np.array_equal(embed(client, "Hello", **fields)[0], reference.encode(["Hello"]))
 
 
+def test_the_log_has_the_replys_id_and_the_keys_name(server):
+    reply = server.request("/v1/embeddings", {"input": "Hello"})
+    assert f"[api_key] {reply['id']} embedded: 1 inputs, 3 tokens in " in server.log()
+
+
 def test_dimensions_cuts_and_normalises(client, reference):
     cut = reference.encode(["Hello"])[:, :48]
     vectors, _ = embed(client, "Hello", dimensions=48)
@@ -158,7 +163,7 @@ def test_a_client_that_leaves_disturbs_no_other(server, http, client, reference)
     with pytest.raises(openai.APITimeoutError):
         client.embeddings.create(model="any", input=["long " * 40] * 2048, timeout=0.3)
     assert np.array_equal(embed(client, "Hello")[0], reference.encode(["Hello"]))
-    assert "Embedded 2048" not in server.log()
+    assert "embedded: 2048" not in server.log()
 
 
 def test_cards_and_keys(server, http, admin, minilm):
