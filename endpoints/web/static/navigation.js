@@ -3,6 +3,7 @@
 import { byId } from "./dom.js";
 
 const links = [...document.querySelectorAll("nav a")];
+const narrow = matchMedia("(max-width: 52rem)"); // as in frame.css
 
 function show() {
   const current = links.find((link) => link.hash === location.hash) ?? links[0];
@@ -12,7 +13,10 @@ function show() {
   // A wide window has the settings at its side, and a chat beside them.
   const shown = byId(`${name}-view`) ?? byId("chat-view");
   for (const view of document.querySelectorAll("main > section")) view.hidden = view !== shown;
+  // A narrow one has them in the place of <main>.
+  document.querySelector("aside").role = narrow.matches && name === "settings" ? "main" : null;
 }
 
 addEventListener("hashchange", show);
+narrow.addEventListener("change", show);
 show();

@@ -265,6 +265,7 @@ def test_every_view_fits_a_phone_and_both_themes_apply(visit, server):
         expect(page.locator("body")).to_have_attribute("data-view", name.lower())
         edges = "all => all.map(it => it.getBoundingClientRect().right)"
         assert max(page.locator("body *").evaluate_all(edges)) <= PHONE["viewport"]["width"]
+        expect(page.get_by_role("main")).to_have_count(1)
     expect(page.locator("body")).to_have_css("background-color", "rgb(25, 22, 20)")
     field(page, "Theme").select_option("light")
     page.reload()
