@@ -13,9 +13,9 @@ from starlette.types import ASGIApp
 
 from common.config.schema import NetworkConfig
 from common.errors import ConfigError
+from endpoints.arrivals import BoundedArrival
 from endpoints.connections import BoundedServer
 from endpoints.cors import OriginPolicy
-from endpoints.request_heads import BoundedHeads
 
 _Step = Callable[[], Coroutine[Any, Any, None]]
 
@@ -30,7 +30,7 @@ def serve_on(
         OriginPolicy(app, network),
         log_config=None,
         access_log=False,
-        http=BoundedHeads,
+        http=BoundedArrival,
         ws="none",
         lifespan="on",
         # Longer than clients keep an idle connection, or one may be closed as they reuse it.

@@ -1,4 +1,4 @@
-"""Clients that stop reading. The app runs in this process, so that its limits can be made small."""
+"""Clients that stall. The app runs in this process, so that its limits can be made small."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from common.config import Config
 from endpoints.app import create_app
+from endpoints.arrivals import BoundedArrival
 from endpoints.connections import BoundedServer
 from endpoints.state import ServerState
 from tests.endpoints.support import TINY_CHAT, user
@@ -81,3 +82,35 @@ def test_a_client_that_reads_nothing_is_dropped(monkeypatch, warnings):
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         asyncio.run(scenario(listener))
+
+
+def test_a_silent_client_is_dropped_unless_it_waits_for_a_reply():
+    head = b"POST / HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n"
+    whole = head + b"{}"
+    replies = {b"": 0, head[:20]: 0, head + b"{": 0, whole: 1, whole + head + b"{": 1, whole * 2: 2}
+
+    async def slow(scope, receive, send):
+        while (await receive()).get("more_body"):
+            pass
+        await asyncio.sleep(0.6)
+        await Response(b"done")(scope, receive, send)
+
+    async def replies_to(sent, listener):
+        reader, writer = await asyncio.open_connection(*listener.getsockname())
+        writer.write(sent)
+        received = await asyncio.wait_for(reader.read(), 20)  # until the server closes
+        writer.close()
+        return received.count(b"done")
+
+    async def scenario(listener):
+        quiet = {"lifespan": "off", "log_config": None, "ws": "none"}
+        config = uvicorn.Config(slow, http=BoundedArrival, timeout_keep_alive=0.3, **quiet)
+        server = BoundedServer(config, 0, lambda: asyncio.sleep(0))
+        serving = asyncio.create_task(server.serve([listener]))
+        counts = await asyncio.gather(*(replies_to(sent, listener) for sent in replies))
+        server.should_exit = True
+        await serving
+        return counts
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert asyncio.run(scenario(listener)) == list(replies.values())
