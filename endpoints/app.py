@@ -57,8 +57,7 @@ def create_app(state: ServerState) -> FastAPI:
         if seconds := state.config.model.idle_unload_seconds:
             state.start_task(state.slot.sleep_when_idle(seconds))
         yield
-        await state.close()
-        await app.state.embeddings.unload()
+        await close_models(app)
 
     example = Failure(400, "temperature: Input should be a finite number.", "temperature").body()
     app = FastAPI(
@@ -87,6 +86,11 @@ def create_app(state: ServerState) -> FastAPI:
         app.include_router(module.router)
     monitoring.install(app)
     return app
+
+
+async def close_models(app: FastAPI) -> None:
+    """Fails every request, running or waiting, and frees the memory."""
+    await asyncio.gather(app.state.server.close(), app.state.embeddings.close())
 
 
 async def _log_request(request: Request) -> None:

@@ -1,11 +1,11 @@
 """From a config to a running server: the port, the model, and then uvicorn."""
 
-import asyncio
+from functools import partial
 
 from loguru import logger
 
 from common.config import Config
-from endpoints.app import create_app
+from endpoints.app import close_models, create_app
 from endpoints.keys import KEY_FILE, load_keys
 from endpoints.listening import listen, serve_on
 from endpoints.state import ServerState
@@ -27,7 +27,4 @@ def serve(config: Config, model_name: str | None) -> None:
             else:
                 await state.load_at_start(model_name)
 
-        async def fail_all() -> None:
-            await asyncio.gather(state.close(), app.state.embeddings.unload())
-
-        serve_on(listener, app, network, load, fail_all)
+        serve_on(listener, app, network, load, partial(close_models, app))

@@ -62,9 +62,9 @@ class EmbeddingModel:
         model._process.works_on_cpu = model.info.device == "cpu"
         return model
 
-    async def unload(self) -> None:
+    async def unload(self, reason: str = "The embedding model was unloaded.") -> None:
         """Fails the running requests, and returns once the memory is free."""
-        self._receive(Failed("The embedding model was unloaded."))
+        self._receive(Failed(reason))
         await self._process.stop()
 
     @property

@@ -17,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 from common.config import Config
 from common.errors import ConfigError
 from common.logs import setup_logging
-from endpoints.app import create_app
+from endpoints.app import close_models, create_app
 from endpoints.auth import Caller, require_admin
 from endpoints.cluster.calls import Answer, Call
 from endpoints.state import ServerState
@@ -70,7 +70,7 @@ class Replica:
         await self._lifespan.aclose()
 
     async def fail_all(self) -> None:
-        await asyncio.gather(self._state.close(), self._app.state.embeddings.unload())
+        await close_models(self._app)
 
     async def stream(self, call: Call) -> AsyncIterator[list[Message]]:
         """All the ASGI messages that are ready, since each crossing has a cost of its own.

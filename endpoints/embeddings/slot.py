@@ -9,7 +9,7 @@ from loguru import logger
 from backends.embeddings.folders import find_embedding_model
 from backends.embeddings.model import EmbeddingModel, require_library
 from common.config.schema import EmbeddingsConfig
-from common.errors import GenerationError, TortieError
+from common.errors import GenerationError, ShutdownError, TortieError
 from endpoints.recovery import Recovery
 
 
@@ -61,13 +61,18 @@ class EmbeddingSlot:
         async with self._changing:
             await self._replace(None)
 
-    async def _replace(self, model: EmbeddingModel | None) -> None:
+    async def close(self) -> None:
+        """As `unload`, but the running requests are told at once, even during a load."""
+        await self._replace(None, str(ShutdownError()))
+        await self.unload()
+
+    async def _replace(self, model: EmbeddingModel | None, *reason: str) -> None:
         await self.recovery.stop()
         old, self.model = self.model, model
         if model:
             self.recovery.watch(model, self._restart)
         if old:
-            await old.unload()
+            await old.unload(*reason)
             logger.info("Unloaded {}", old.name)
 
     async def _restart(self) -> EmbeddingModel:

@@ -7,6 +7,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import openai
@@ -282,3 +283,15 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_a_stop_tells_the_running_requests_why_even_during_a_load():
+    async def scenario():
+        slot, told = EmbeddingSlot(EmbeddingsConfig()), asyncio.Queue()
+        slot.model = SimpleNamespace(name="old", unload=told.put)
+        async with slot._changing:
+            closing = asyncio.create_task(slot.close())
+            assert await told.get() == "The server is shutting down."
+        await closing
+
+    asyncio.run(scenario())
