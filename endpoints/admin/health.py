@@ -13,6 +13,7 @@ router = APIRouter(tags=["Server"])
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)  # as `wget --spider` and uptime monitors ask
 async def health(
     state: State,
     response: Response,

@@ -45,7 +45,7 @@ class Front:
         request = Request(scope, receive)
         with suppress(ClientDisconnect):
             call = Call.of(request, await self._read(request), self._state.keys)
-            if (request.method, scope["path"]) == ("GET", "/health"):
+            if request.method in ("GET", "HEAD") and scope["path"] == "/health":
                 answers = await self._ask_all("answer", call)
                 await overview.health(answers, self._count)(scope, receive, send)
             elif (request.method, scope["path"]) == ("GET", "/metrics"):

@@ -89,6 +89,11 @@ def test_only_the_pages_files_need_no_key(server):
             assert http.get(f"/web/{name}").status_code == 404
 
 
+def test_health_answers_head(server):
+    with http_client(server, "wrong") as http:
+        assert http.head("/health").status_code == 200
+
+
 def test_the_status_names_the_model(server):
     status = server.request("/v1/status")
     assert (status["state"], status["permission"]) == ("ready", "api")
