@@ -10,6 +10,7 @@ from backends.embeddings.folders import find_embedding_model
 from backends.embeddings.model import EmbeddingModel, require_library
 from common.config.schema import EmbeddingsConfig
 from common.errors import GenerationError, ShutdownError, TortieError
+from endpoints.interruption import interrupted_by
 from endpoints.recovery import Recovery
 
 
@@ -20,6 +21,7 @@ class EmbeddingSlot:
         self.recovery = Recovery()
         self.model: EmbeddingModel | None = None
         self._changing = asyncio.Lock()
+        self._closed = asyncio.Event()
 
     def require(self) -> EmbeddingModel:
         if self.model is None:
@@ -53,7 +55,8 @@ class EmbeddingSlot:
             if old and (old.folder, old.device, old.failure) == (folder, device, None):
                 return
             logger.info("Loading {}", folder.name)
-            model = await EmbeddingModel.load(folder, device, self.hang_seconds)
+            async with interrupted_by(self._closed.wait, ShutdownError):
+                model = await EmbeddingModel.load(folder, device, self.hang_seconds)
             await self._replace(model)
             logger.info("Embedding with {} on {}", model.name, model.info.device)
 
@@ -62,9 +65,10 @@ class EmbeddingSlot:
             await self._replace(None)
 
     async def close(self) -> None:
-        """As `unload`, but the running requests are told at once, even during a load."""
-        await self._replace(None, str(ShutdownError()))
-        await self.unload()
+        """As `unload`, but it also fails a load that is under way, and all that come later."""
+        self._closed.set()
+        async with self._changing:
+            await self._replace(None, str(ShutdownError()))
 
     async def _replace(self, model: EmbeddingModel | None, *reason: str) -> None:
         await self.recovery.stop()

@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 from backends.embeddings.messages import Batch
 from common.config.schema import EmbeddingsConfig
-from common.errors import LoadError
+from common.errors import LoadError, ShutdownError
 from endpoints.embeddings.slot import EmbeddingSlot
 from tests.endpoints.examples import run_examples
 from tests.endpoints.support import ADMIN_KEY, API_KEY, TINY_CHAT, chat, http_client, write_keys
@@ -285,13 +285,18 @@ def has_ended(process):
         return True
 
 
-def test_a_stop_tells_the_running_requests_why_even_during_a_load():
+def test_a_stop_ends_a_load_and_tells_the_running_requests_why(minilm):
     async def scenario():
-        slot, told = EmbeddingSlot(EmbeddingsConfig()), asyncio.Queue()
-        slot.model = SimpleNamespace(name="old", unload=told.put)
-        async with slot._changing:
-            closing = asyncio.create_task(slot.close())
-            assert await told.get() == "The server is shutting down."
-        await closing
+        config, told = EmbeddingsConfig(embedding_model_dir=minilm.parent), asyncio.Queue()
+        slot = EmbeddingSlot(config)
+        slot.model = SimpleNamespace(name="old", folder=None, device="", failure=None)
+        slot.model.unload = told.put
+        loading = asyncio.create_task(slot.load(NAME))
+        while not slot._changing.locked():
+            await asyncio.sleep(0.01)
+        await slot.close()
+        assert told.get_nowait() == "The server is shutting down."
+        with pytest.raises(ShutdownError):
+            await loading
 
     asyncio.run(scenario())
