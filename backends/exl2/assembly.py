@@ -11,6 +11,7 @@ from backends.exl2.blueprint import Blueprint
 from backends.exl2.decoder import Embedding, Head, Layer, Stage
 from backends.exl2.formats import DenseMatrix
 from backends.exl2.kernels.choice import Kernels
+from backends.exl2.kernels.matrices import HostBound
 from backends.exl2.mlp import build_mlp
 from backends.exl2.parameters import Attention, Norm, Rotation
 
@@ -44,7 +45,7 @@ def build_stage(
     for index, cache in zip(indices, caches, strict=True):
         layers.append(_build_layer(model, kernels, index, cache))
         on_module()
-    capturable = ops.capturable and all(layer.mlp.capturable for layer in layers)
+    capturable = ops.capturable and not any(isinstance(layer.mlp, HostBound) for layer in layers)
     _warn_of_slow_paths(model, kernels, indices, capturable)
     return Stage(ops, capturable, embedding, layers, shape.residual_scale, head)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from backends.exl2.architecture import Activation, Architecture, Experts
 from backends.exl2.kernels.choice import Kernels
-from backends.exl2.kernels.matrices import MlpParts, Projection, activate
+from backends.exl2.kernels.matrices import HostBound, Mlp, MlpParts, Projection, activate
 from backends.exl2.weights import LayerWeights, MlpWeights
 
 
@@ -26,7 +26,7 @@ def build_mlp(layer: LayerWeights, shape: Architecture, kernels: Kernels) -> Pro
             x, route(x)
         )
 
-    return Projection(mix, capturable=batched is not None)
+    return Projection(mix) if batched else HostBound(mix)
 
 
 def _single(weights: MlpWeights, activation: Activation, kernels: Kernels) -> Projection:
@@ -35,11 +35,11 @@ def _single(weights: MlpWeights, activation: Activation, kernels: Kernels) -> Pr
         return kernel.gated_mlp(gate, up, down, activation)
     inner, outer = kernel.linear(up), kernel.linear(down).in_plain_order()
     parts = MlpParts(lambda x: [inner.apply(x)], lambda y: activate(y, activation), outer, False)
-    return Projection(parts.whole, inner.places, parts)
+    return Mlp.of(parts, inner.places)
 
 
 def _one_by_one(mlps: list[Projection], experts: Experts) -> Callable[[Tensor, Tensor], Tensor]:
-    """The host waits to learn which experts were chosen, so no CUDA graph can hold this."""
+    """The host waits to learn which experts were chosen."""
     runs = [mlp.in_plain_order() for mlp in mlps]
 
     def mix(x: Tensor, logits: Tensor) -> Tensor:

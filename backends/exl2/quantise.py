@@ -40,7 +40,10 @@ class Job(NamedTuple):
     matrices: tuple[str, ...]
     norm: str | None
     bits: float  # for each value, without the scales
-    reordered: bool = True
+
+
+class _InOrder(Job):
+    """Its rows are not permuted."""
 
 
 def quantise_model(
@@ -79,7 +82,7 @@ def _plan(model: Source, bits: float, head_bits: int) -> tuple[list[Job], dict[s
     def add(named: dict[str, Matrix | None], norm: str | None, reordered: bool = True) -> None:
         present = {name: m for name, m in named.items() if isinstance(m, DenseMatrix)}
         matrices.update(present)
-        jobs.append(Job(tuple(present), norm, bits, reordered))
+        jobs.append((Job if reordered else _InOrder)(tuple(present), norm, bits))
 
     for index, layer in enumerate(model.weights.layers):
         key = f"model.layers.{index}"
@@ -156,7 +159,7 @@ def _quantise(
         gains = model.checkpoint[f"{job.norm}.weight"].float() + model.shape.family.norm_offset
         importance = gains.square().to(device)
     order = torch.arange(rows, device=device)
-    if job.reordered:
+    if not isinstance(job, _InOrder):
         slices = (part for name in job.matrices for part in read(name).split(256))
         energy = sum(part.float().square().sum(0) for part in slices)
         order = (importance * energy).argsort(descending=True, stable=True)

@@ -16,4 +16,6 @@ class SamplingKernels(NamedTuple):
     # The common stages of shaping.py in one launch. It takes the sorted logits, their ids, the
     # table of settings, and XTC's exempt tokens, and gives logprobs in the order of ids.
     shape: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor] | None = None
-    mask: Callable[[Tensor, Tensor], None] = torch_mask
+
+    def mask(self, logits: Tensor, table: Tensor) -> None:
+        torch_mask(logits, table)

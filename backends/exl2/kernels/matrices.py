@@ -38,14 +38,33 @@ class Projection(NamedTuple):
 
     apply: Callable[[Tensor], Tensor]
     places: Tensor | None = None
-    parts: MlpParts | None = None  # if it is one MLP
-    capturable: bool = True  # in a CUDA graph
 
     def in_plain_order(self) -> Callable[[Tensor], Tensor]:
         if self.places is None:
             return self.apply
         order = self.places.argsort()
         return lambda x: self.apply(x.index_select(1, order))
+
+
+class Mlp(Projection):
+    """One that can also be run in parts."""
+
+    parts: MlpParts
+
+    @classmethod
+    def of(
+        cls,
+        parts: MlpParts,
+        places: Tensor | None = None,
+        fused: Callable[[Tensor], Tensor] | None = None,
+    ) -> "Mlp":
+        mlp = cls(fused or parts.whole, places)
+        mlp.parts = parts
+        return mlp
+
+
+class HostBound(Projection):
+    """One that the host waits for, so that no CUDA graph can hold it."""
 
 
 class MatrixKernel(ABC):
@@ -89,7 +108,7 @@ class MatrixKernel(ABC):
             lambda up, gate: saturate(activate(gate, activation).mul_(up)),
             downs,
         )
-        return Projection(parts.whole, parts=parts)
+        return Mlp.of(parts)
 
     def experts(
         self, mlps: Sequence[MlpWeights], activation: Activation, choice: Experts

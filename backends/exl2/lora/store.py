@@ -8,7 +8,7 @@ from torch import Tensor
 
 from backends.exl2.architecture import Architecture
 from backends.exl2.decoder import Layer, Stage
-from backends.exl2.kernels.matrices import Projection
+from backends.exl2.kernels.matrices import Mlp, Projection
 from backends.exl2.kernels.torch_ops import TorchOps
 from backends.exl2.lora.site import MOST_RANK, Site
 from backends.exl2.lora.weights import AdapterWeights, Target
@@ -115,7 +115,8 @@ def _sites_of(layer: Layer, ops: TorchOps, slots: int) -> dict[Target, Site]:
         site(["q_proj", "k_proj", "v_proj"], layer.qkv.places),
         site(["o_proj"], layer.output.places),
     ]
-    if mlp := layer.mlp.parts:
+    if isinstance(layer.mlp, Mlp):
+        mlp = layer.mlp.parts
         widening: list[Target] = ["up_proj", "gate_proj"] if mlp.gated else ["up_proj"]
         sites += [site(widening, layer.mlp.places, mlp.places), site(["down_proj"], mlp.places)]
     return {site.targets[0]: site for site in sites}
@@ -135,8 +136,9 @@ def _adapted(layer: Layer, sites: dict[Target, Site], ops: TorchOps, tiles: Tens
         return y
 
     def mlp(x: Tensor) -> Tensor:
-        if (parts := layer.mlp.parts) is None:
+        if not isinstance(layer.mlp, Mlp):
             return layer.mlp.apply(x)
+        parts = layer.mlp.parts
         ops.adapt(x, wide := parts.widen(x), sites["up_proj"], tiles)
         inner = parts.activate(*wide)
         ops.adapt(inner, [y := parts.narrow(inner)], sites["down_proj"], tiles)

@@ -19,7 +19,7 @@ from backends.exl2.kernels.cuda.product import (
     Product,
     warps_per_strip,
 )
-from backends.exl2.kernels.matrices import ExpertMlps, MatrixKernel, MlpParts, Projection
+from backends.exl2.kernels.matrices import ExpertMlps, MatrixKernel, Mlp, MlpParts, Projection
 from backends.exl2.weights import LayerWeights, MlpWeights
 
 __all__ = [
@@ -73,7 +73,7 @@ class CudaKernel(MatrixKernel):
         places = places_of(_packable(down))
         places = None if places is None else places.clone()  # the file need not stay mapped
         parts = MlpParts(inner.ups_and_gates, inner.activate, outer, places=places)
-        return Projection(lambda x: outer(inner(x)), self._places(gate), parts)
+        return Mlp.of(parts, self._places(gate), lambda x: outer(inner(x)))
 
     def experts(
         self, mlps: Sequence[MlpWeights], activation: Activation, choice: Experts

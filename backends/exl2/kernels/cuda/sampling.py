@@ -32,10 +32,11 @@ def sampling_kernels(launcher: Launcher) -> SamplingKernels:
         )
         return logprobs
 
-    def mask(logits: Tensor, table: Tensor) -> None:
-        size, (rows, words) = logits.shape[1], table.shape
-        with on_device(launcher.device):
-            grid = -(-size // 1024), rows, 1
-            launcher.kernel("mask")(grid, 1024, logits, logits.stride(0), size, table, words)
+    class CudaSampling(SamplingKernels):
+        def mask(self, logits: Tensor, table: Tensor) -> None:
+            size, (rows, words) = logits.shape[1], table.shape
+            with on_device(launcher.device):
+                grid = -(-size // 1024), rows, 1
+                launcher.kernel("mask")(grid, 1024, logits, logits.stride(0), size, table, words)
 
-    return SamplingKernels(draw, score, shape, mask)
+    return CudaSampling(draw, score, shape)

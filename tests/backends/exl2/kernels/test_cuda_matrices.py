@@ -10,6 +10,7 @@ from backends.exl2.formats.exl2 import WIDTHS
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.cuda.matrices import MOST_PACKED_TOKENS, CudaKernel
+from backends.exl2.kernels.matrices import HostBound
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from backends.exl2.mlp import build_mlp
 from backends.exl2.weights import MlpWeights
@@ -149,7 +150,7 @@ def test_a_mixture_of_experts_matches(launcher, count, per_token, renormalised, 
     ours = mixture(launcher, layer, experts)
     x = (torch.randint(-1, 2, (tokens, 128)) * (torch.rand(tokens, 128) < 0.1)).half()
     found = ours.apply(x.to(launcher.device))
-    assert ours.capturable
+    assert not isinstance(ours, HostBound)
     assert error(found, mixture(None, layer, experts).apply(x.float())) < 3e-3
     if tokens < LONG:
         assert torch.equal(ours.apply(x[-1:].to(launcher.device)), found[-1:])
