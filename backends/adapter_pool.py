@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 from backends.messages import Command, Empty, Fill, Filled
-from common.adapters import Stack, stack_digest
+from common.adapters import WEIGHTS_FILE, Stack, stack_digest
 from common.errors import GenerationError, LoadError, TortieError
 
 
@@ -104,8 +104,10 @@ class AdapterPool:
         if self._failure is not None:
             raise GenerationError(self._failure)
         digest = stack_digest(stack)
+        # Weights in memory stay in service if their files are moved away.
+        gone = not all(os.path.isfile(it.folder / WEIGHTS_FILE) for it in stack)  # noqa: PTH113
         for tenant in self._tenants.values():
-            if tenant.digest == digest:
+            if tenant.digest == digest or (gone and tenant.stack == stack):
                 return tenant
         empty = [slot for slot in range(self._slots) if slot not in self._tenants]
         if not (slots := empty or self._idle_slots()):

@@ -109,7 +109,7 @@ class ServerState:
         ended. Raises LoadError."""
         # Who picks a listed adapter that is applied already does not want it twice.
         applied = [adapter._replace(scaling=1) for adapter in served.loras]
-        stack = served.loras if len(own) == 1 and own[0] in applied else served.loras + own
+        stack = served.loras + tuple(adapter for adapter in own if adapter not in applied)
         if not stack:
             return served
         hold = served.model.adapted(stack, name or served.model.name)

@@ -62,6 +62,16 @@ async def test_the_least_recently_used_makes_way(_):
 
 
 @scenario
+async def test_weights_in_memory_outlast_their_file(folder):
+    worker = Worker(2)
+    (folder / WEIGHTS_FILE).touch()
+    async with worker.hold("a", folder):
+        (folder / WEIGHTS_FILE).unlink()
+    async with worker.hold("a", folder):
+        assert worker.fills == ["a"]
+
+
+@scenario
 async def test_a_request_that_waits_is_not_overtaken(_):
     worker = Worker(1)
     async with worker.hold("a") as tenant:
