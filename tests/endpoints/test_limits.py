@@ -169,7 +169,7 @@ def test_references_cannot_multiply_a_stored_reply(admin):
         "allowed_tokens": admin.post("/tokenize", json={"prompt": " capital"}).json()["tokens"][1:],
     }
     [item] = post(admin, RESPONSES, fields).json()["output"]
-    response = post(admin, RESPONSES, {"input": [{"id": item["id"]}] * 70_000})
+    response = post(admin, RESPONSES, {"input": [{"id": item["id"]}] * 20_000})
     assert "References may stand for at most 8000000" in message_of(response, RESPONSES)
 
 

@@ -215,7 +215,8 @@ def test_stop_cancels_the_work_and_keeps_the_words(visit, server):
 def test_what_a_model_writes_stays_text(visit):
     page = visit()
     written = f"{MARKUP} **bold** `<b>` 2**3**4 [a](b)\n```html\n{MARKUP}\n```\nEnd"
-    amend_chats(page, regex_pattern=re.sub(r"[][()*]", r"\\\g<0>", written))
+    pattern = re.sub(r"[][()*]", r"\\\g<0>", written)
+    amend_chats(page, regex_pattern=pattern, reasoning_budget=0)  # or it may think for ever
     say(page, MARKUP)
     reply = last_reply(page).locator(".words")
     assert reply.text_content() == f"{MARKUP} bold <b> 2**3**4 [a](b){MARKUP}End"

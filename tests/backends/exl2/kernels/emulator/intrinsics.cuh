@@ -22,6 +22,7 @@ struct Index { u32 x, y, z; };
 static Index threadIdx, blockIdx, blockDim, gridDim;
 
 #define INLINE inline
+#define CALLED __attribute__((noinline)) static  // inlined, it would take seconds to compile
 #define KERNEL(...) static void
 #define __device__
 #define __grid_constant__
@@ -156,17 +157,17 @@ inline float to_float(u16 half) {
 inline float half_of(u32 pair, int i) { return to_float(pair >> 16 * i); }
 inline u16 to_half(float value) { return __builtin_bit_cast(u16, (_Float16)value); }
 inline u32 to_pair(float first, float second) { return to_half(first) | (u32)to_half(second) << 16; }
-inline u32 fma_pair(u32 a, u32 b, u32 c) {
+CALLED u32 fma_pair(u32 a, u32 b, u32 c) {
   return to_pair(half_of(a, 0) * half_of(b, 0) + half_of(c, 0), half_of(a, 1) * half_of(b, 1) + half_of(c, 1));
 }
-inline u32 scale_pair(u32 a, u32 b, bool second) {
+CALLED u32 scale_pair(u32 a, u32 b, bool second) {
   return to_pair(half_of(a, 0) * half_of(b, second), half_of(a, 1) * half_of(b, second));
 }
 inline u32 twice(u32 pair, bool second) { return (u16)(pair >> 16 * second) * 0x10001u; }
 inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 inline float fast_exp2(float x) { return exp2f(x); }
 
-inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+CALLED void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };
   const Operands* all = emulator::share(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -177,7 +178,7 @@ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 }
 
 template <bool TRANSPOSED>
-inline void load_tiles(u32 (&tiles)[4], const u16* row) {
+CALLED void load_tiles(u32 (&tiles)[4], const u16* row) {
   struct Row { u16 halves[8]; };
   const Row* all = emulator::share(__builtin_bit_cast(Row, *(const uint4*)row));
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -207,7 +208,7 @@ inline void begin_products() {}
 inline void finish_products(float (&)[16][4], float (&)[16][4]) {}
 
 template <bool TRANSPOSED>
-inline void group_mma(float (&c)[16][4], const u32 (&a)[4], const u16* b, bool adds) {
+CALLED void group_mma(float (&c)[16][4], const u32 (&a)[4], const u16* b, bool adds) {
   const uint4* all = emulator::share(uint4{a[0], a[1], a[2], a[3]});
   const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   for (int i = 0; i < 64; i++) {
