@@ -1,7 +1,7 @@
 """Chat messages, and the prompt that a model's template makes of them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator
@@ -21,20 +21,31 @@ class TextPart(BaseModel):
     text: str
 
 
-def _join_parts(content: object) -> object:
-    """Null becomes empty, so that no template prints "None" or trips over a missing key."""
+def joined_text(
+    content: object, text_types: Collection[str], between: str, noun: str, form: str
+) -> object:
+    """Null becomes empty, so that no template prints "None" or trips over a missing key.
+
+    Errors call an item of the list `noun`, and say that it should be `form`.
+    """
     if not isinstance(content, list):
         return "" if content is None else content
     texts = []
-    for part in content:
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+    for item in content:
+        match item:
+            case {"type": kind, "text": str(text)} if kind in text_types:
                 texts.append(text)
-            case {"type": str(kind)} if kind != "text":
-                raise ValueError(f"This server reads only text, not a part of type {kind}")
+            case {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if kind not in text_types:
+                raise ValueError(f"This server reads only text, not a {noun} of type {kind}")
             case _:
-                raise ValueError('Each part should be {"type": "text", "text": "..."}')
-    return "".join(texts)
+                raise ValueError(f"Each {noun} should be {form}")
+    return between.join(filter(None, texts))
+
+
+def _join_parts(content: object) -> object:
+    return joined_text(content, ("text",), "", "part", '{"type": "text", "text": "..."}')
 
 
 _Content = Annotated[

@@ -6,6 +6,7 @@ from typing import Annotated
 from loguru import logger
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from endpoints.conversation import joined_text
 from endpoints.errors import Json
 from endpoints.sampling import SamplerFields
 
@@ -15,20 +16,7 @@ _TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text", "summary_t
 
 
 def _join_blocks(content: object) -> object:
-    if not isinstance(content, list):
-        return "" if content is None else content
-    texts = []
-    for block in content:
-        match block:
-            case {"type": kind, "text": str(text)} if kind in _TEXT_TYPES:
-                texts.append(text)
-            case {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if kind not in _TEXT_TYPES:
-                raise ValueError(f"This server reads only text, not a block of type {kind}")
-            case _:
-                raise ValueError("Each block should be an object with a type and a text")
-    return BREAK.join(filter(None, texts))
+    return joined_text(content, _TEXT_TYPES, BREAK, "block", "an object with a type and a text")
 
 
 Prose = Annotated[str, BeforeValidator(_join_blocks, json_schema_input_type=str | list[Json])]

@@ -1,4 +1,4 @@
-"""One step's masks: computed side by side, straight into the memory that the device fetches."""
+"""One step's masks: computed side by side, and gathered in the memory that the device fetches."""
 
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -10,9 +10,10 @@ from backends.engine.runner import Chunks
 TILE_ROWS = 16  # mirrored in adapters.cuh
 
 
-def most_tiles(rows: int, slots: int) -> int:
-    first_rows = min(rows, slots)
-    return first_rows + (rows - first_rows) // TILE_ROWS
+def most_tiles(rows: int, groups: int, tile_rows: int = TILE_ROWS) -> int:
+    """However the rows fall into the groups, which share no tile."""
+    first_rows = min(rows, groups)
+    return first_rows + (rows - first_rows) // tile_rows
 
 
 def tile(chunks: Chunks, count: int = 0) -> NDArray[np.int32]:

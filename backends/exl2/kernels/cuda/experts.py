@@ -9,6 +9,7 @@ from backends.exl2.architecture import Experts
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
 from backends.exl2.kernels.cuda.product import MOST_PACKED_TOKENS, MOST_TOKEN_TILES, PackedProduct
 from backends.exl2.kernels.matrices import Projection
+from backends.exl2.lora.tiles import most_tiles
 
 _COLUMNS_PER_BLOCK = 512  # in spread.cu and combine.cu
 
@@ -35,15 +36,14 @@ class Mixture:
         choices = tokens * experts.per_token
         # Room for half as many again as the average expert gets, so that few need a second tile.
         token_tiles = min(-(-3 * choices // (16 * experts.count)), MOST_TOKEN_TILES)
-        first_rows = min(choices, experts.count)
-        most_tiles = first_rows + (choices - first_rows) // (8 * token_tiles)
-        tiles = torch.empty(most_tiles, 3, dtype=torch.int32, device=x.device)
+        tile_count = most_tiles(choices, experts.count, 8 * token_tiles)
+        tiles = torch.empty(tile_count, 3, dtype=torch.int32, device=x.device)
         chosen, shares, rows = tiles.new_empty(3, choices)  # the shares are float32
         launcher.kernel("route", EXPERT_COUNT=experts.count, PER_TOKEN=experts.per_token)(
             (1, 1, 1),
             min(max(tokens, 4), 32) * WARP,
             *(logits, logits.stride(0), tokens, experts.renormalised, chosen, shares, rows),
-            *(tiles, most_tiles, 8 * token_tiles),
+            *(tiles, tile_count, 8 * token_tiles),
         )
         blocks, values = -(-width // _COLUMNS_PER_BLOCK), x.new_empty(choices, width)
         launcher.kernel("spread")(
