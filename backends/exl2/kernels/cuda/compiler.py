@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 SOURCES = Path(__file__).parent
+OPTIONS = ("-std=c++17",)
 _DIGEST_SIZE = 16
 
 
@@ -37,7 +38,7 @@ def compile_kernel(name: str, arch: int, defines: Mapping[str, int], ptx: bool =
         )
     )
     target = "90a" if arch == 90 else arch  # with the instructions that only Hopper has
-    options = [f"-arch={'compute' if ptx else 'sm'}_{target}", "-std=c++17"]
+    options = [f"-arch={'compute' if ptx else 'sm'}_{target}", *OPTIONS]
     options += [f"-D{key}={value}" for key, value in defines.items()]
     size_of, read = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
     if ptx:
@@ -61,7 +62,7 @@ def cached_kernel(name: str, arch: int, defines: Mapping[str, int], ptx: bool = 
 
     sources = [SOURCES / f"{name}.cu", *sorted(SOURCES.glob("*.cuh"))]
     version = checked(nvrtc.nvrtcVersion())
-    inputs = version, arch, dict(defines), ptx, [source.read_bytes() for source in sources]
+    inputs = version, OPTIONS, arch, dict(defines), ptx, [source.read_bytes() for source in sources]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     path = home / "tortie" / "kernels" / f"{name}-{_digest(repr(inputs).encode()).hex()}"
     with suppress(OSError):

@@ -10,7 +10,7 @@ from backends.exl2.config.architecture import Activation, DeltaShape, Experts
 from backends.exl2.formats import DenseMatrix
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.cuda import compiler
-from backends.exl2.kernels.cuda.compiler import SOURCES, cached_kernel, compile_kernel
+from backends.exl2.kernels.cuda.compiler import SOURCES, cached_kernel, checked, compile_kernel
 from backends.exl2.kernels.cuda.launcher import Card, open_launcher
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.ops import CudaOps
@@ -24,7 +24,7 @@ from tests.backends.exl2.formats.exl3_models import exl3_matrix
 from tests.backends.exl2.formats.made import read_case
 from tests.backends.exl2.kernels.test_cuda_delta_rule import random_step
 
-pytest.importorskip("cuda.bindings")
+nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 CPU = torch.device("cpu")
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
@@ -98,7 +98,11 @@ def lasting_cache(monkeypatch):
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
-def test_every_kernel_compiles(arch, lasting_cache, tmp_path):
+def test_every_kernel_compiles(arch, lasting_cache, tmp_path, monkeypatch):
+    # Most of the time goes on optimising, so only the card that has every kernel gets it in full.
+    # For the others, the compiler and the assembler still refuse whatever the card lacks.
+    if arch != 90 and tuple(checked(nvrtc.nvrtcVersion())) >= (12, 9):
+        monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, "--Ofast-compile=max"))
     wanted = kernels_of_an_8b_model(Card(arch, 40, 4 << 20, SHARED_KIB[arch] << 10), tmp_path)
     foreign = set() if arch == 90 else {"attend_hopper"}
     assert {name for name, _ in wanted} == {path.stem for path in SOURCES.glob("*.cu")} - foreign
