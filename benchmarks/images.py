@@ -4,7 +4,7 @@
 
 Each image is new, and is sent as a JPEG to a real server: first to an idle one, and then beside a
 running stream, whose longest gap between two chunks is noted. A follow-up has the same image, and
-another question.
+another question. A MODEL that does not exist is written first, in Qwen2.5-VL-7B's shape.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import httpx
+from make_vision_model import write_vision_model
 from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -67,6 +68,8 @@ def main():
     parser.add_argument("--side", type=int, default=1024, help="Of the image, in pixels.")
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
+    if not args.model.exists():
+        write_vision_model(args.model)
 
     with (
         TemporaryDirectory() as folder,
