@@ -1,3 +1,4 @@
+import gc
 import os
 import textwrap
 from collections import defaultdict
@@ -30,6 +31,26 @@ def hub(monkeypatch):
         for variable in hub.environment().items():
             monkeypatch.setenv(*variable)
         yield hub
+
+
+@pytest.fixture
+def leave_free(worker_id):
+    """Takes all but so many bytes of the GPU, so no other test may run beside this one."""
+    import torch
+
+    if worker_id != "master":
+        pytest.skip("needs the whole GPU; run `python3 start.py test -m gpu` without -n")
+    ballast = []
+
+    def take_all_but(size):
+        gc.collect()
+        torch.cuda.empty_cache()
+        taken = torch.cuda.mem_get_info()[0] - int(size)
+        ballast.append(torch.empty(taken, dtype=torch.uint8, device="cuda"))
+
+    yield take_all_but
+    ballast.clear()
+    torch.cuda.empty_cache()
 
 
 def _asks_for_gpu_tests(config):

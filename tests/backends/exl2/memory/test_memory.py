@@ -1,6 +1,5 @@
 """What loads also runs: the plan, against a card with just so much memory free."""
 
-import gc
 import random
 from dataclasses import replace
 from functools import cache
@@ -69,20 +68,10 @@ def fill_with_adapters(store):
 
 
 @pytest.fixture
-def small_card(worker_id, monkeypatch):
-    """It takes the rest of the card, so no other test may run beside this one."""
-    if worker_id != "master":
-        pytest.skip("needs the whole GPU; run `python3 start.py test -m gpu` without -n")
+def small_card(leave_free, monkeypatch):
     monkeypatch.setattr(autosplit, "headroom", lambda: 0)  # which would hide an error in the plan
     monkeypatch.setattr(load_plan, "could_pay", lambda cost: True)  # the draft is the model itself
-    gc.collect()
-    torch.cuda.empty_cache()
-    ballast = [
-        torch.empty(torch.cuda.mem_get_info()[0] - 5 * GIB, dtype=torch.uint8, device="cuda")
-    ]
-    yield
-    ballast.clear()
-    torch.cuda.empty_cache()
+    leave_free(5 * GIB)
 
 
 @pytest.mark.parametrize(
