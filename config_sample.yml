@@ -299,6 +299,10 @@ developer:
   # Use the exllamav2 kernel even if the installed version is not the supported one.
   unsafe_launch: false
 
+  # The devices to use in place of the visible GPUs: cpu or cuda:N. One that is listed twice acts as
+  # two, each with half of its free memory, so that a split can be tried on one.
+  # devices: ['cuda:0', 'cuda:0']
+
   # Answer a request for a stream with one plain reply.
   disable_request_streaming: false
 

@@ -34,7 +34,7 @@ def measure_devices(options: LoadOptions) -> dict[str, float]:
     from backends.exl2.kernels.devices import name_of, visible_devices
     from backends.exl2.memory.plan import usable
 
-    devices = visible_devices()
+    devices = visible_devices(options.devices)
     found: dict[str, float] = {}
     try:
         for index in usable(len(devices), options):

@@ -10,7 +10,7 @@ from backends.exl2.formats.checkpoint import Checkpoint
 from backends.exl2.formats.outline import OutlineCheckpoint
 from backends.exl2.kernels.devices import (
     arch_of,
-    free_memory,
+    free_share,
     imagined_card,
     name_of,
     uses_host_memory,
@@ -41,7 +41,7 @@ def plan_all(model: str, candidates: Sequence[PlanRequest], machine: Machine) ->
 
 class _Planner:
     def __init__(self, machine: Machine, options: LoadOptions) -> None:
-        self._devices, self._free = visible_devices(), list[int]()
+        self._devices, self._free = visible_devices(options.devices), list[int]()
         if cards := _cards_to_imagine(machine, self._devices):
             self._devices = [imagined_card(index) for index in range(len(cards))]
             self._free = [max(size - _DRIVER_BYTES, 0) for _, size in cards]
@@ -51,7 +51,7 @@ class _Planner:
             self.bandwidth = max(measure_devices(options).values())
             torch.cuda.empty_cache()
         names = [name for name, _ in cards] or map(name_of, self._devices)
-        free = self._free or map(free_memory, self._devices)
+        free = self._free or [free_share(self._devices, i) for i in range(len(self._devices))]
         self.memory = [
             DeviceMemory(name=name, free_bytes=size) for name, size in zip(names, free, strict=True)
         ]

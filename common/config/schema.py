@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from common.config.values import (
+    DeviceName,
     Folder,
     FolderOrOff,
     Folders,
@@ -342,6 +343,9 @@ class DeveloperConfig(Section):
 
     unsafe_launch: bool = False
     """Use the exllamav2 kernel even if the installed version is not the supported one."""
+    devices: Many[DeviceName] = Field(default=[], examples=[["cuda:0", "cuda:0"]])
+    """The devices to use in place of the visible GPUs: cpu or cuda:N. One that is listed twice
+    acts as two, each with half of its free memory, so that a split can be tried on one."""
     disable_request_streaming: bool = False
     """Answer a request for a stream with one plain reply."""
     realtime_process_priority: bool = False

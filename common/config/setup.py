@@ -133,6 +133,7 @@ def _options(folder: Path, settings: LoadSettings, config: Config) -> LoadOption
         chat=_chat(settings),
         shares_memory=config.model.max_loaded_models > 1,
         tiers=_tiers(config.memory),
+        devices=tuple(config.developer.devices),
     )
 
 

@@ -46,6 +46,12 @@ def _as_path(value: object) -> object:
     return value.replace("\\", "/")
 
 
+def _as_device(name: str) -> str:
+    if not re.fullmatch(r"cpu|cuda:(0|[1-9][0-9]*)", name):
+        raise ValueError("It must be cpu, or a GPU such as cuda:0")
+    return name
+
+
 def _expand_home(path: Path) -> Path:
     return path.expanduser() if path.parts[:1] == ("~",) else path
 
@@ -60,5 +66,6 @@ Folders = Annotated[  # told apart first, so that an error speaks only of the fo
     Annotated[Folder, Tag("one")] | Annotated[list[Folder], Field(min_length=1), Tag("many")],
     Discriminator(lambda value: "many" if isinstance(value, list | tuple) else "one"),
 ]
+DeviceName = Annotated[Lower[str], AfterValidator(_as_device)]
 Size = Annotated[float, Field(ge=0)]
 Length = Annotated[PositiveInt | None, BeforeValidator(_minus_one_as_unset)]

@@ -10,6 +10,7 @@ from common.templating.chat_settings import ChatSettings
 KernelChoice = Literal["auto", "cuda", "exllamav2", "torch"]
 CacheMode = Literal["FP16", "Q8", "Q6", "Q4"]
 Quantisation = Literal["int8", "fp8", "nf4", "fp4"]
+Split = Literal["none", "layer", "tensor"]
 MOST_DRAFT_TOKENS = 15  # with the token before them, they fill a page
 DEFAULT_BATCH_SIZE = 32
 
@@ -80,6 +81,8 @@ class LoadOptions:
     generate_window: int = 0  # this and the next are for the requests that leave them unset
     context_shift: bool = False
     vision: bool | None = None  # None loads a tower if neither context nor cache shrinks for it
+    devices: tuple[str, ...] = ()  # logical ones, in place of the visible GPUs
+    tensor_parallel: bool = False
 
     @property
     def name(self) -> str:
@@ -115,6 +118,7 @@ class ModelInfo:
     most_shifts: int = 0  # how often a context shift may move a key; 0 if this model allows none
     vision: ImageLayout | None = None  # if it reads images
     has_idle_tower: bool = False  # it does not, but would with `LoadOptions.vision`
+    split: Split = "none"  # how it is divided among its devices
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,7 +67,7 @@ def describe_kernels(config: Config) -> None:
     from backends.exl2.kernels.choice import KernelChooser
     from backends.exl2.kernels.devices import on_device, visible_devices
 
-    for device in visible_devices():
+    for device in dict.fromkeys(visible_devices(config.developer.devices)):
         chooser = KernelChooser(device, config.model.kernel, config.developer.unsafe_launch)
         try:
             with on_device(device):

@@ -159,6 +159,7 @@ def _build(
         states=sizes.states,
         state_bytes=state_bytes,
         most_shifts=0 if sizes.window_cache_size or sizes.states else most_shifts(model),
+        split="layer" if stages[1:] else "none",
     )
     return Loaded(ModelRunner(stages, info, shape.hidden, vision), info)
 

@@ -1,20 +1,27 @@
 """Lists the devices that torch sees, with their names, abilities and free memory."""
 
 import re
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import psutil
 import torch
+
+from common.errors import LoadError
 
 OLDEST_ARCH = 75  # of the cards that our own kernels run on: Turing
 _LEFT_TO_THE_SYSTEM = 1 << 30  # bytes, of memory that a GPU shares with its host
 _NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|MX[45]50")  # though they are Turing cards
 
 
-def visible_devices() -> list[torch.device]:
-    """The GPUs that torch can use, or else the CPU."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    return gpus if gpus and torch.cuda.is_available() else [torch.device("cpu")]
+def visible_devices(listed: Sequence[str] = ()) -> list[torch.device]:
+    """Those `listed`, or else the GPUs that torch can use, or else the CPU. Raises LoadError."""
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = [f"cuda:{index}" for index in range(count)]
+    if missing := next((name for name in listed if name not in ("cpu", *gpus)), None):
+        seen = ", ".join(gpus) or "no GPU"
+        raise LoadError(f"developer.devices lists {missing}, but torch sees {seen}.")
+    return [torch.device(name) for name in listed or gpus or ["cpu"]]
 
 
 def imagined_card(index: int) -> torch.device:
@@ -75,6 +82,11 @@ def free_memory(device: torch.device) -> int:
     # CUDA's own figure would count the page cache as used, which a download or a load fills.
     available = int(psutil.virtual_memory().available)
     return available if device.type == "cpu" else max(available - _LEFT_TO_THE_SYSTEM, 0)
+
+
+def free_share(devices: Sequence[torch.device], index: int) -> int:
+    """The free memory of one logical device. Those that are the same device share it equally."""
+    return free_memory(devices[index]) // devices.count(devices[index])
 
 
 def copies_arrive(source: torch.device, target: torch.device) -> bool:

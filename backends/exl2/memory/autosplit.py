@@ -10,7 +10,7 @@ import torch
 from loguru import logger
 
 from backends.engine.scheduling.recurrent_states import batch_size_for
-from backends.exl2.kernels.devices import free_memory, is_old, name_of, torch_has_dropped
+from backends.exl2.kernels.devices import free_share, is_old, name_of, torch_has_dropped
 from backends.exl2.memory.plan import (
     GIB,
     Device,
@@ -52,7 +52,7 @@ def plan_for(
     opened: list[Device] = []
     for index, following in zip_longest(order, order[1:]):
         footprint = footprint_on(index)
-        free = free_bytes[index] if free_bytes else free_memory(devices[index])
+        free = free_bytes[index] if free_bytes else free_share(devices, index)
         device = Device(
             index, free, footprint, headroom=headroom(), is_shared=options.shares_memory
         )

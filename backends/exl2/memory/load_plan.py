@@ -66,7 +66,7 @@ def plan_load(
 
     `free_bytes` stands for what each device has free, and `reader` reads the main model's folder.
     """
-    devices = devices or visible_devices()
+    devices = devices or visible_devices(options.devices)
     models = _read_models(options, devices[0], reader)
     context = models[0].shape.context
     batch_size = options.max_batch_size or DEFAULT_BATCH_SIZE

@@ -48,7 +48,7 @@ def fit(hub, monkeypatch):
         )
 
     monkeypatch.setattr(fitting, "_plan_in_child", plan_here)
-    monkeypatch.setattr(planner, "visible_devices", lambda: [CPU])
+    monkeypatch.setattr(planner, "visible_devices", lambda listed: [CPU])
     publish(hub)
     return fit
 
