@@ -97,14 +97,17 @@ class Exl2Matrix:
             bias=None if self.bias is None else self.bias.to(device),
         )
 
-    def dequantise(self, start: int = 0, end: int | None = None) -> Tensor:
-        """Those columns in float32, with rows in input order. The bounds are multiples of 8."""
+    def scales(self, start: int = 0, end: int | None = None) -> Tensor:
+        """Those columns' scales, as float32 [groups, columns]. The bounds are multiples of 8."""
         end = self.columns if end is None else min(end, self.columns)
         nibbles = torch.arange(0, 32, 4, dtype=torch.int32, device=self.words.device)
         codes = (self.codes[:, start // 8 : end // 8, None] >> nibbles & 15).flatten(1)
-        scales = ((codes + 1) / 16).square() * self.scale_max.float()[:, None]
+        return ((codes + 1) / 16).square() * self.scale_max.float()[:, None]
 
-        pieces, first = [], 0
+    def dequantise(self, start: int = 0, end: int | None = None) -> Tensor:
+        """Those columns in float32, with rows in input order. The bounds are multiples of 8."""
+        end = self.columns if end is None else min(end, self.columns)
+        scales, pieces, first = self.scales(start, end), [], 0
         for bits in WIDTHS:
             if units := int((self.unit_bits == bits).sum()):
                 words = self.words[first : first + units * bits, start:end]

@@ -32,9 +32,9 @@ class Codebook(IntEnum):
     MUL1 = 2
 
 
-_MULTIPLIERS = {Codebook.THREE_INST: 89226354, Codebook.MCG: 0xCBAC1FED, Codebook.MUL1: 0x83DCD12D}
+MULTIPLIERS = {Codebook.THREE_INST: 89226354, Codebook.MCG: 0xCBAC1FED, Codebook.MUL1: 0x83DCD12D}
 _MARKERS = {"mcg": Codebook.MCG, "mul1": Codebook.MUL1}  # tensors, which hold the multiplier
-MARKER_VALUES = {name: _MULTIPLIERS[codebook] for name, codebook in _MARKERS.items()}
+MARKER_VALUES = {name: MULTIPLIERS[codebook] for name, codebook in _MARKERS.items()}
 
 
 def padded(size: int) -> int:
@@ -123,7 +123,7 @@ def read(tensors: Tensors) -> Exl3Matrix:
 def _codebook(tensors: Tensors) -> Codebook:
     for name, codebook in _MARKERS.items():
         if name in tensors:
-            if (tensors[name].long().flatten() & 0xFFFFFFFF).tolist() != [_MULTIPLIERS[codebook]]:
+            if (tensors[name].long().flatten() & 0xFFFFFFFF).tolist() != [MULTIPLIERS[codebook]]:
                 raise ValueError(f"its {name} codebook has a multiplier that Tortie lacks")
             return codebook
     return Codebook.THREE_INST
@@ -163,7 +163,7 @@ def _state_places(rate: float, device: torch.device) -> tuple[Tensor, Tensor]:
 @cache
 def _values(codebook: Codebook, device: torch.device) -> Tensor:
     """The float16 that each state stands for."""
-    hashes = torch.arange(1 << 16) * _MULTIPLIERS[codebook]
+    hashes = torch.arange(1 << 16) * MULTIPLIERS[codebook]
     if codebook == Codebook.MUL1:
         byte_sums = torch.stack([hashes >> shift & 0xFF for shift in (0, 8, 16, 24)]).sum(0)
         return ((1024 + byte_sums) * 0.00676727294921875 - 10.3828125).to(device, torch.half)

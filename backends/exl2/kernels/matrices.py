@@ -111,7 +111,7 @@ class MatrixKernel(ABC):
         gates, ups, downs = (self.linear(matrix).in_plain_order() for matrix in (gate, up, down))
         parts = MlpParts(
             lambda x: (ups(x), gates(x)),
-            lambda up, gate: saturate(_gated(gate, up, activation)),
+            lambda up, gate: saturate(gated(gate, up, activation)),
             downs,
         )
         return Mlp.of(parts)
@@ -146,7 +146,8 @@ def saturate(x: Tensor) -> Tensor:
     return x.clamp_(-largest, largest)
 
 
-def _gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+def gated(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+    """What a gated MLP's last matrix takes. It may overwrite `gate`."""
     if activation != Activation.CLAMPED_SWIGLU:
         return activate(gate, activation).mul_(up)
     gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)

@@ -1,15 +1,13 @@
 """Compiles the .cu files beside this one with NVRTC, and keeps the results on disk."""
 
-import hashlib
-import os
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from backends.exl2.kernels.code_cache import cached_code
+
 SOURCES = Path(__file__).parent
 OPTIONS = ("-std=c++17",)
-_DIGEST_SIZE = 16
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -57,25 +55,10 @@ def compile_kernel(name: str, arch: int, defines: Mapping[str, int], ptx: bool =
 
 
 def cached_kernel(name: str, arch: int, defines: Mapping[str, int], ptx: bool = False) -> bytes:
-    """`compile_kernel` with a cache on disk. One that is damaged or read-only only costs time."""
+    """`compile_kernel` with a cache on disk."""
     from cuda.bindings import nvrtc
 
     sources = [SOURCES / f"{name}.cu", *sorted(SOURCES.glob("*.cuh"))]
     version = checked(nvrtc.nvrtcVersion())
     inputs = version, OPTIONS, arch, dict(defines), ptx, [source.read_bytes() for source in sources]
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    path = home / "tortie" / "kernels" / f"{name}-{_digest(repr(inputs).encode()).hex()}"
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_DIGEST_SIZE] == _digest(stored[_DIGEST_SIZE:]):
-            return stored[_DIGEST_SIZE:]
-
-    code = compile_kernel(name, arch, defines, ptx)
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(_digest(code) + code)
-    return code
-
-
-def _digest(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=_DIGEST_SIZE).digest()
+    return cached_code(name, inputs, lambda: compile_kernel(name, arch, defines, ptx))

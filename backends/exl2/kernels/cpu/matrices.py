@@ -1,0 +1,63 @@
+"""The `cpu` matrix kernel: which matrices it takes, and which of them it fuses."""
+
+from collections.abc import Sequence
+
+from backends.exl2.config.architecture import Activation
+from backends.exl2.formats import Matrix
+from backends.exl2.kernels.cpu.compiler import Compiler
+from backends.exl2.kernels.cpu.packers import Arena, can_pack, packer_of
+from backends.exl2.kernels.cpu.product import HostProduct
+from backends.exl2.kernels.matrices import MatrixKernel, Mlp, MlpParts, Projection, gated
+from backends.exl2.spec.weights import LayerWeights
+
+
+class CpuKernel(MatrixKernel):
+    """Multiplies by packed weights with the CPU's vector instructions, on all of torch's threads.
+
+    For weights of integers, each 32 inputs are rounded to bytes with a scale of their own.
+    """
+
+    name = "cpu"
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._arena = Arena(compiler)
+
+    def supports(self, matrix: Matrix) -> bool:
+        return can_pack(matrix)
+
+    def size(self, matrix: Matrix) -> int:
+        return packer_of(matrix).layout.nbytes
+
+    def scratch(self, layer: LayerWeights) -> int:
+        return 0
+
+    def inner_rows(self, layer: LayerWeights) -> int:
+        return super().inner_rows(layer) + 1  # and down's prepared inputs
+
+    def expect(self, matrices: Sequence[Matrix]) -> None:
+        self._arena = Arena(self._compiler, matrices)
+
+    def linear(self, matrix: Matrix) -> Projection:
+        return self.joined([matrix])
+
+    def head(self, matrix: Matrix) -> Projection:
+        return self.linear(matrix)
+
+    def joined(self, matrices: Sequence[Matrix]) -> Projection:
+        if not _share_coding(matrices):
+            return super().joined(matrices)
+        return Projection(HostProduct(self._compiler, [[*map(self._arena.pack, matrices)]]))
+
+    def gated_mlp(
+        self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation
+    ) -> Projection:
+        inner, outer = self.joined([up, gate]).apply, self.linear(down).apply
+        parts = MlpParts(
+            lambda x: inner(x).chunk(2, 1), lambda up, gate: gated(gate, up, activation), outer
+        )
+        return Mlp.of(parts)
+
+
+def _share_coding(matrices: Sequence[Matrix]) -> bool:
+    return len({packer_of(matrix).layout.coding for matrix in matrices}) == 1

@@ -1,0 +1,200 @@
+"""The two kernels of a product: `prepare` lays out the inputs, and `multiply` does the rest.
+
+They work on *tiles* of up to `TILE_ROWS` tokens. A tile meets the `parts` matrices of one expert,
+which stand side by side; a plain product has one expert. A token's arithmetic is the same in any
+tile and on any number of threads.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from backends.exl2.formats.exl3 import BLOCK
+from backends.exl2.kernels.cpu.ir import (
+    F16,
+    F32,
+    FLOATS,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    LINE,
+    WORDS,
+    Function,
+    Operand,
+    Value,
+    Variable,
+    join,
+    vector,
+)
+from backends.exl2.kernels.cpu.layout import SCALE_BYTES, STRIP_COLUMNS, Coding, Header, Kind
+from backends.exl2.kernels.cpu.targets import Target
+from backends.exl2.kernels.cpu.units import read_floats, read_integers, unit_fields
+
+TILE_ROWS = 64  # their inputs stay in the L2 cache while the weights pass
+_AHEAD = 2048  # bytes by which prefetches lead the reads
+
+
+def block_columns(coding: Coding) -> int:
+    """How many columns a block of `multiply` has. A trellis's results are rotated together."""
+    return BLOCK if coding.kind == Kind.TRELLIS else STRIP_COLUMNS
+
+
+class _Task(NamedTuple):
+    """One tile and one matrix."""
+
+    first: Value  # of its rows
+    count: Value
+    matrix: Value
+    prepared: Value  # its inputs, by unit and then by token
+
+    @classmethod
+    def of(cls, shared: list[Value], tile: Value, part: Value) -> "_Task":
+        matrices, parts, tiles, prepared, row_bytes = shared
+        expert, first, count = (tiles.item(tile * 3 + field) for field in range(3))
+        matrix = (matrices + (expert * parts + part) * 8).load(I64)
+        return cls(first, count, matrix, prepared + (first * parts + part * count) * row_bytes)
+
+    def field(self, name: str) -> Value:
+        return self.matrix.item(Header._fields.index(name))
+
+    def table(self, name: str) -> Value:
+        return self.matrix + self.field(name)
+
+
+def prepare(f: Function, coding: Coding) -> None:
+    """Puts a token's inputs in a matrix's order of rows, and rounds or rotates them.
+
+    Blocks go by tile, part, and row up to `height`. Row r takes token `sources[r]`, if those exist.
+    """
+    *shared, height, sources, x, x_stride = f.arguments(9)
+    parts, at_once = shared[1], BLOCK if coding.kind == Kind.TRELLIS else coding.unit_rows
+    with f.blocks() as block:
+        task, row = (
+            _Task.of(shared, block // height // parts, block // height % parts),
+            block % height,
+        )
+        with f.when(row < task.count):
+            token = Variable(task.first + row)
+            with f.when(sources > 0):
+                token.set(sources.item(token.get()))
+            inputs, order = x + token.get() * x_stride * 4, task.table("order")
+            with f.loop(task.field("units") * coding.unit_rows, step=at_once) as first:
+                starts = [(first + start) * 4 for start in range(0, at_once, LANES)]
+                values = [_gather(inputs, order + start) for start in starts]
+                if coding.kind == Kind.TRELLIS:
+                    scales = [(task.table("input_scales") + at).load(FLOATS) for at in starts]
+                    values = _rotate([*map(Value.__mul__, values, scales)])
+                for index, own in enumerate(join(values).split(coding.unit_rows)):
+                    unit = first // coding.unit_rows + index
+                    place = task.prepared + (unit * task.count + row) * coding.input_bytes
+                    (_store_rounded if coding.is_integer else Value.store)(place, own)
+
+
+def _gather(inputs: Value, order: Value) -> Value:
+    found = [(inputs + order.item(lane).at_least(0) * 4).load(F32) for lane in range(LANES)]
+    return join(found).where(order.load(WORDS) > -1, 0)
+
+
+def _store_rounded(place: Value, values: Value) -> None:
+    scale = values.math("fabs").reduce(Value.at_least).at_least(1e-30) / 127
+    rounded = (values / scale).math("rint").to(I32)
+    place.store(rounded.to(I8))
+    (place + values.lanes).store(values.sum().fma(0, scale))  # NaN if any input is not finite
+    (place + values.lanes + 4).store(rounded.sum() * -1)
+
+
+def _rotate(vectors: list[Value]) -> list[Value]:
+    """EXL3's Hadamard transform of a block."""
+    f = vectors[0].f
+    for bit in (1, 2, 4, 8):
+        signs = f.constant(FLOATS, [-1 if lane & bit else 1 for lane in range(LANES)])
+        vectors = [own.fma(signs, own.pick(lane ^ bit for lane in range(LANES))) for own in vectors]
+    for bit in (1, 2, 4):
+        pairs = ((index & bit, own, vectors[index ^ bit]) for index, own in enumerate(vectors))
+        vectors = [other - own if is_second else other + own for is_second, own, other in pairs]
+    return [own * BLOCK**-0.5 for own in vectors]
+
+
+def multiply(f: Function, target: Target, coding: Coding, widths: tuple[int, ...]) -> None:
+    """Multiplies prepared inputs into `y`, which is float32 with `y_stride` columns.
+
+    Blocks go by tile, and then `across` its columns. `places` has each one's part, its first column
+    in that part, and the same in `y`.
+    """
+    *shared, across, places, y, y_stride = f.arguments(9)
+    strips = block_columns(coding) // STRIP_COLUMNS
+    sums = f.buffer(strips * TILE_ROWS * LINE)  # by strip, then by token
+    with f.blocks() as block:
+        part, column, y_column = (places.item(block % across * 3 + field) for field in range(3))
+        task = _Task.of(shared, block // across, part)
+        with f.loop(strips) as strip:
+            start = (column // STRIP_COLUMNS + strip) * task.field("strip_bytes")
+            own = sums + strip * TILE_ROWS * LINE
+            _multiply_strip(target, coding, widths, task, task.table("strips") + start, own)
+
+        gains, bias = (task.table(name) + column * 4 for name in ("gains", "bias"))
+        left = task.field("columns") - column
+        with f.loop(task.count) as row:
+            results = [(sums + (row + TILE_ROWS * it) * LINE).load(FLOATS) for it in range(strips)]
+            output = y + ((task.first + row) * y_stride + y_column) * 4
+            for strip, own in enumerate(_rotate(results) if strips > 1 else results):
+                own = own.fma(*((table + strip * LINE).load(FLOATS) for table in (gains, bias)))
+                (output + strip * LINE).store_first(left - strip * LANES, own)
+
+
+def _multiply_strip(
+    target: Target, coding: Coding, widths: tuple[int, ...], task: _Task, strip: Value, sums: Value
+) -> None:
+    """Decodes each unit into registers once, and takes every token past it."""
+    f, table = strip.f, task.table("unit_table")
+    with f.loop(task.count) as row:
+        (sums + row * LINE).store(f.constant(FLOATS, 0))
+    with f.loop(task.field("units")) as unit:
+        unit_width, group, codes = unit_fields(table, unit)
+        group, codes = strip + group, strip + codes
+        inputs = task.prepared + unit * task.count * coding.input_bytes
+        scales = group.load(vector(F16)).to(F32) if coding.group_bytes else f.constant(FLOATS, 1)
+        for width in f.cases(unit_width, widths):
+            for offset in range(0, width * coding.bytes_per_width + coding.group_bytes, LINE):
+                (codes + _AHEAD + offset).prefetch()
+            if coding.is_integer:
+                product = _integer_product(target, coding, width, codes, group + SCALE_BYTES)
+            else:
+                product = _float_product(read_floats(codes, coding, width, target))
+            with f.loop(task.count) as row:
+                total = sums + row * LINE
+                total.store(
+                    product(inputs + row * coding.input_bytes).fma(scales, total.load(FLOATS))
+                )
+
+
+def _integer_product(
+    target: Target, coding: Coding, width: int, address: Value, zeros: Value
+) -> Callable[[Value], Value]:
+    codes, most = read_integers(address, coding, width), (1 << width) - 1
+    zero: Operand = 1 << width - 1
+    if coding.kind == Kind.OFFSET:
+        zero = zeros.load(vector(I16)).to(I32)
+    elif coding.kind == Kind.TABLE:
+        zero = -min(coding.levels)
+        table = [level - min(coding.levels) for level in coding.levels]
+        codes, most = [target.look_up(table, own) for own in codes], max(*table, 1)
+
+    def product(x: Value) -> Value:
+        words = [(x + 4 * index).load(I32) for index in range(len(codes))]
+        scale, less = (x + coding.unit_rows).load(F32), (x + coding.unit_rows + 4).load(I32)
+        return target.dot(codes, words, most, zero, less).to(F32) * scale
+
+    return product
+
+
+def _float_product(weights: list[Value]) -> Callable[[Value], Value]:
+    def product(x: Value) -> Value:
+        inputs = [(x + 4 * row).load(F32) for row in range(len(weights))]
+        chains = [weights[row] * inputs[row] for row in range(2)]  # one would wait for itself
+        for row in range(2, len(weights)):
+            chains[row % 2] = weights[row].fma(inputs[row], chains[row % 2])
+        return chains[0] + chains[1]
+
+    return product

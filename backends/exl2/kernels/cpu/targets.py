@@ -1,0 +1,120 @@
+"""The two operations that each kind of CPU does in its own way: byte products and look-ups."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from backends.exl2.kernels.cpu.ir import (
+    I8,
+    I16,
+    I32,
+    LINE,
+    WORDS,
+    Operand,
+    Type,
+    Value,
+    join,
+    vector,
+)
+
+_BYTES = vector(I8, LINE)
+
+
+@dataclass(frozen=True)
+class Target(ABC):
+    """A set of vector instructions."""
+
+    name: str
+    features: tuple[str, ...]  # that it needs, by LLVM's names
+    register_bytes: int
+
+    @abstractmethod
+    def dot(
+        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+    ) -> Value:
+        """In each lane, the sum of (code - zero) * input over the four bytes of all its words.
+
+        `codes` are vectors of unsigned bytes up to `most`, and `inputs` are single words of signed
+        bytes above -128. `less` is minus the sum of those inputs.
+        """
+
+    @abstractmethod
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        """The words with each byte, which is below 16, replaced by its entry in the table."""
+
+    def _by_register(self, name: str, element: Type, *operands: Value) -> Value:
+        """Calls an intrinsic on each register's worth of the operands."""
+        count = LINE // self.register_bytes
+        result = vector(element, self.register_bytes * 8 // element.width)
+        pieces = zip(*(each.split(each.lanes // count) for each in operands), strict=True)
+        return join([operands[0].f.call(f"llvm.{name}", result, *own) for own in pieces])
+
+
+class Avx(Target):
+    """x86 with AVX2 or AVX-512, whose byte products add up in pairs, to 16 bits that saturate."""
+
+    def dot(
+        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+    ) -> Value:
+        if most > 127:  # even one pair could saturate, so the nibbles go separately
+            low, high = ([each >> shift & 0x0F0F0F0F for each in codes] for shift in (0, 4))
+            return self.dot(low, inputs, 15, zero, less) + self.dot(high, inputs, 15, 0, less) * 16
+        pairs = [
+            self._x86("pmadd.ub.sw", "pmaddubs.w", I16, own.cast(_BYTES), x.splat().cast(_BYTES))
+            for own, x in zip(codes, inputs, strict=True)
+        ]
+        total, run = less.splat() * zero, 0x7FFF // (2 * 127 * most)
+        for first in range(0, len(pairs), run):
+            sums = reduce(Value.__add__, pairs[first : first + run])
+            total += self._x86("pmadd.wd", "pmaddw.d", I32, *sums.matched(1))
+        return total
+
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        tables = codes.f.constant(_BYTES, [*table] * 4)
+        return self._x86("pshuf.b", "pshuf.b", I8, tables, codes.cast(_BYTES)).cast(WORDS)
+
+    def _x86(self, avx2: str, avx512: str, element: Type, *operands: Value) -> Value:
+        name = f"avx512.{avx512}.512" if self.register_bytes == 64 else f"avx2.{avx2}"
+        return self._by_register(f"x86.{name}", element, *operands)
+
+
+class Vnni(Avx):
+    """x86 with one instruction for the whole product."""
+
+    def dot(
+        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+    ) -> Value:
+        total, name = less.splat() * zero, f"x86.avx512.vpdpbusd.{8 * self.register_bytes}"
+        for own, x in zip(codes, inputs, strict=True):
+            total = self._by_register(name, I32, total, own, x.splat())
+        return total
+
+
+class Neon(Target):
+    """ARM with the dot product of version 8.2, which takes both sides as signed."""
+
+    def dot(
+        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+    ) -> Value:
+        if most > 127:
+            codes, zero = [each ^ 0x80808080 for each in codes], zero - 128
+        total, name = less.splat() * zero, "aarch64.neon.sdot.v4i32.v16i8"
+        for own, x in zip(codes, inputs, strict=True):
+            total = self._by_register(name, I32, total, own.cast(_BYTES), x.splat().cast(_BYTES))
+        return total
+
+    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+        tables, name = codes.f.constant(_BYTES, [*table] * 4), "aarch64.neon.tbl1.v16i8"
+        return self._by_register(name, I8, tables, codes.cast(_BYTES)).cast(WORDS)
+
+
+_AVX2 = "avx2", "fma", "f16c"
+_AVX512 = *_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"
+TARGETS = (  # the fastest first
+    Vnni("AVX-512 VNNI", (*_AVX512, "avx512vnni"), 64),
+    Vnni("AVX-VNNI", (*_AVX2, "avxvnni"), 32),
+    Avx("AVX-512", _AVX512, 64),
+    Avx("AVX2", _AVX2, 32),
+    Neon("NEON", ("neon", "dotprod"), 16),
+)
