@@ -35,6 +35,7 @@ class Activation(IntEnum):
 
 
 SWIGLU_GAIN, SWIGLU_LIMIT = 1.702, 7.0  # mirrored in common.cuh
+_MOST_GROUPS = 32  # of experts: route.cu gives each a lane
 _ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
@@ -59,8 +60,7 @@ _LIMITED_KEYS: dict[str, tuple[object, ...]] = {
     "swiglu_limit": (SWIGLU_LIMIT,),
     "scale_attn_by_inverse_layer_idx": (False,),
     "moe_normalize_expert_weights": (1,),
-    "n_group": (1,),
-    "topk_group": (1,),
+    "scoring_func": ("sigmoid",),
     "output_gate_type": ("swish", "silu"),
     **dict.fromkeys(ACTIVATION_KEYS, tuple(_ACTIVATIONS)),
 }
@@ -79,6 +79,10 @@ class Experts:
     scale: float = 1.0  # of the weights, at the last
     shared_inner: int = 0  # of an MLP that every token passes through as well
     own_scales: bool = False  # each expert has a learned factor on its weight
+    # The experts lie in so many groups, and a token chooses only in the best `groups_per_token`:
+    # those whose two best scores have the largest sums.
+    groups: int = 1
+    groups_per_token: int = 1
 
 
 class LayerShape(NamedTuple):
@@ -116,6 +120,15 @@ class DeltaShape:
     def state_parts(self) -> tuple[int, int]:
         """How many floats of a state are the heads' matrices, and the convolution's last inputs."""
         return self.width * self.key_dim, (self.taps - 1) * self.channels
+
+
+class LatentShape(NamedTuple):
+    """The sizes of latent attention; see layers/latent_attention.py."""
+
+    rank: int  # of the latent
+    query_rank: int | None  # of the queries' own latent, if they have one
+    key_dim: int  # of a head's query and key, beside the dimensions that RoPE turns
+    value_dim: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -157,6 +170,12 @@ class Architecture:
     cache_source: int | None = None  # an earlier layer, whose keys and values it reads as its own
     layer_shapes: tuple[LayerShape, ...] = ()  # per layer, if they are not all as above
     layer_input: int = 0  # the width of each layer's own embedding; see layers/layer_inputs.py
+    latent: LatentShape | None = None  # then `kv_heads` and `head_dim` describe what is cached
+
+    @property
+    def value_dim(self) -> int:
+        """Of a cached value."""
+        return self.latent.rank if self.latent else self.head_dim
 
     @property
     def layers(self) -> int:
@@ -196,7 +215,10 @@ def parse_architecture(raw: RawConfig, folder: Path) -> Architecture:
             settings["tie_word_embeddings"] = True
         settings |= without_nulls({"is_causal": raw.get("is_causal")})
         _refuse_the_unknown(settings)
-        return _describe(name, family, HfConfig.model_validate(without_nulls(settings)))
+        config = HfConfig.model_validate(without_nulls(settings))
+        if config.kv_lora_rank:
+            return _describe_latent(name, family, config, config.kv_lora_rank)
+        return _describe(name, family, config)
     except ValidationError as error:
         fault = error.errors()[0]
         raise LoadError(f"{path} has a bad {fault['loc'][0]}: {fault['msg']}.") from None
@@ -259,17 +281,6 @@ def _describe(name: str, family: Family, config: HfConfig) -> Architecture:
     window = (config.use_sliding_window and config.sliding_window) or None
     is_scaled = config.scale_attn_weights and family.scaled_scores
     score_divisor = (config.query_pre_attn_scalar or head_dim) if is_scaled else 1
-    experts = Experts(
-        config.experts,
-        min(config.experts_per_token, config.experts),
-        config.moe_intermediate_size or inner,
-        config.norm_topk_prob,
-        family.sigmoid_router,
-        config.routed_scaling_factor,
-        config.shared_expert_intermediate_size
-        or config.n_shared_experts * (config.moe_intermediate_size or inner),
-        own_scales=family.experts_beside_mlp,
-    )
     depth_scale = config.scale_depth / math.sqrt(layers) if config.scale_depth else 1
     width_scale = (config.dim_model_base or hidden) / hidden
     return Architecture(
@@ -286,7 +297,7 @@ def _describe(name: str, family: Family, config: HfConfig) -> Architecture:
         activation=Activation.CLAMPED_SWIGLU
         if family.clamped_activation
         else _ACTIVATIONS[activation],
-        experts=experts if experts.count and config.enable_moe_block else None,
+        experts=_experts(family, config, config.moe_intermediate_size or inner),
         tied=config.tie_word_embeddings,
         normalised_head=config.norm_head,
         rotary_dim=usual.rotary_dim,
@@ -308,6 +319,49 @@ def _describe(name: str, family: Family, config: HfConfig) -> Architecture:
         recurrent_layers=_recurrent_layers(family, config),
         layer_shapes=layer_shapes if set(layer_shapes) != {usual} else (),
         layer_input=config.hidden_size_per_layer_input,
+    )
+
+
+def _describe_latent(name: str, family: Family, config: HfConfig, rank: int) -> Architecture:
+    turned, key_dim = config.qk_rope_head_dim, config.qk_nope_head_dim
+    if config.rope_interleave:
+        family = replace(family, rope="interleaved")
+    rope_key = config.model_copy(update={"num_key_value_heads": 1, "head_dim": turned})
+    shape = _describe(name, family, rope_key)
+    gain = rope.score_gain if (rope := shape.ropes[0]) else 1
+    return replace(
+        shape,
+        head_dim=turned + rank,
+        attention_scale=gain / math.sqrt(key_dim + turned),
+        latent=LatentShape(rank, config.q_lora_rank, key_dim, config.v_head_dim),
+    )
+
+
+def _experts(family: Family, config: HfConfig, inner: int) -> Experts | None:
+    if not (config.experts and config.enable_moe_block):
+        return None
+    per_token = min(config.experts_per_token, config.experts)
+    groups, kept = (config.n_group, config.topk_group)
+    if kept >= groups:
+        groups = kept = 1
+    size, left_over = divmod(config.experts, groups)
+    if groups > 1 and (left_over or size < 2 or kept * size < per_token or groups > _MOST_GROUPS):
+        raise ValueError(
+            f"its n_group and topk_group cannot choose {per_token} of {config.experts} experts "
+            f"within {kept} of {groups} equal groups, as its n_routed_experts and "
+            "num_experts_per_tok ask"
+        )
+    return Experts(
+        config.experts,
+        per_token,
+        inner,
+        config.norm_topk_prob,
+        family.sigmoid_router,
+        config.routed_scaling_factor,
+        config.shared_expert_intermediate_size or config.n_shared_experts * inner,
+        own_scales=family.experts_beside_mlp,
+        groups=groups,
+        groups_per_token=kept,
     )
 
 

@@ -201,6 +201,48 @@ GLM_4_MOE = _decoder(151552, 4096, 10944, 46, 96, 8, 131072, rms_norm_eps=1e-5, 
     "n_group": 1,
     "topk_group": 1,
 }
+_LATENTS = _UNBIASED | {
+    "rms_norm_eps": 1e-6,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 2048,
+    "norm_topk_prob": True,
+    "n_group": 1,
+    "topk_group": 1,
+}
+DEEPSEEK_V3 = _decoder(129280, 7168, 18432, 61, 128, 128, 4096, **_LATENTS) | {
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128,
+    "n_routed_experts": 256,
+    "num_experts_per_tok": 8,
+    "routed_scaling_factor": 2.5,
+    "n_group": 8,
+    "topk_group": 4,
+    "scoring_func": "sigmoid",  # Transformers takes it to be so, whatever it is
+}
+GLM_4_MOE_LITE = _decoder(154880, 2048, 10240, 47, 20, 20, 202752, **_LATENTS) | {
+    "rms_norm_eps": 1e-5,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_routed_experts": 64,
+    "moe_intermediate_size": 1536,
+    "routed_scaling_factor": 1.8,
+}
+MISTRAL_4 = _decoder(131072, 4096, 12288, 36, 32, 32, 1048576, **_LATENTS) | {
+    "kv_lora_rank": 256,
+    "q_lora_rank": 1024,
+    "qk_nope_head_dim": 64,
+    "n_routed_experts": 128,
+    "routed_scaling_factor": 1.0,
+    "llama_4_scaling_beta": None,
+    "rope_parameters": MINISTRAL_3["rope_parameters"]
+    | {"rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 8192},
+}
 MINIMAX_M2 = _decoder(200064, 3072, 1536, 62, 48, 8, 196608, rms_norm_eps=1e-6, head_dim=128) | {
     "rope_theta": 5e6,
     "partial_rotary_factor": None,

@@ -119,6 +119,7 @@ _GPT_MLP = ((r"\.mlp\.c_fc\.", ".mlp.up_proj."), (r"\.mlp\.c_proj\.", ".mlp.down
 _LLAMA = Family(defaults=defaults.LLAMA)
 _MISTRAL = Family(defaults=defaults.MISTRAL, windowed=_always)
 _MINISTRAL_3 = Family(defaults=defaults.MINISTRAL_3, windowed=_always)
+_MISTRAL_4 = Family(defaults=defaults.MISTRAL_4)
 _MIXTRAL = Family((_EXPERTS, *_mlp("w1", "w3", "w2")), defaults.MIXTRAL, windowed=_always)
 _QWEN_2 = Family(defaults=defaults.QWEN_2, windowed=_upper_layers)
 _QWEN_3 = replace(_QWEN_2, defaults=defaults.QWEN_3)
@@ -186,6 +187,7 @@ WRAPPED = {
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
     "ministral3": _MINISTRAL_3,
+    "mistral4": _MISTRAL_4,
     "qwen2": _QWEN_2,
     "qwen3": _QWEN_3,
 }
@@ -213,6 +215,7 @@ FAMILIES = {
     ),
     "MistralForCausalLM": _MISTRAL,
     "Ministral3ForCausalLM": _MINISTRAL_3,
+    "Mistral4ForCausalLM": _MISTRAL_4,
     "MixtralForCausalLM": _MIXTRAL,
     "Mistral3ForConditionalGeneration": replace(
         _MISTRAL, defaults=defaults.MISTRAL | defaults.TIED
@@ -258,6 +261,8 @@ FAMILIES = {
     "Phi3ForCausalLM": Family(defaults=defaults.PHI_3, windowed=_always),
     "Glm4ForCausalLM": Family(defaults=defaults.GLM_4, rope="interleaved", post_norms=True),
     "Glm4MoeForCausalLM": Family(defaults=defaults.GLM_4_MOE, sigmoid_router=True),
+    "Glm4MoeLiteForCausalLM": Family(defaults=defaults.GLM_4_MOE_LITE, sigmoid_router=True),
+    "DeepseekV3ForCausalLM": Family(defaults=defaults.DEEPSEEK_V3, sigmoid_router=True),
     "MiniMaxM2ForCausalLM": Family(
         (*_MIXTRAL.renames, (r"\.mlp\.e_score", ".mlp.gate.e_score")),
         defaults.MINIMAX_M2,

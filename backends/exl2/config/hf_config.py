@@ -29,6 +29,7 @@ _SHARED_KEYS = {
 _NULLABLE_KEYS = {
     *("num_key_value_heads", "head_dim", "sliding_window", "moe_normalize_expert_weights"),
     *("attn_logit_softcapping", "final_logit_softcapping", "hidden_size_per_layer_input"),
+    *("q_lora_rank", "rope_interleave"),
 }
 # Models that were stretched by linear RoPE scaling give their real context under the first two.
 _CONTEXT_NAMES = (
@@ -108,6 +109,13 @@ class HfConfig(BaseModel, allow_inf_nan=False):
     linear_value_head_dim: PositiveInt = 128
     linear_conv_kernel_dim: PositiveInt = 4
 
+    kv_lora_rank: PositiveInt | None = None  # with it, attention is latent
+    q_lora_rank: PositiveInt | None = None
+    qk_rope_head_dim: PositiveInt = 64
+    qk_nope_head_dim: PositiveInt = 128
+    v_head_dim: PositiveInt = 128
+    rope_interleave: bool = False
+
     experts: Annotated[
         NonNegativeInt,
         _also("num_local_experts", "num_experts", "moe_num_experts", "n_routed_experts"),
@@ -119,6 +127,8 @@ class HfConfig(BaseModel, allow_inf_nan=False):
     moe_intermediate_size: PositiveInt | None = None
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 1.0
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
     n_shared_experts: NonNegativeInt = 0
     shared_expert_intermediate_size: PositiveInt | None = None  # in place of that count
 

@@ -66,6 +66,12 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
             return self.attention_factor or math.sqrt(1 + share)
         return 1.0
 
+    @property
+    def score_gain(self) -> float:
+        """What latent attention multiplies its scores by, beside the `gain`."""
+        growth = math.log(max(self.factor, 1)) if self.kind != "default" else 0
+        return (1 + 0.1 * self.mscale_all_dim * growth) ** 2
+
     def query_gains(self, positions: Tensor) -> Tensor:
         """What whole queries are multiplied by at these positions: 1 in the original context."""
         contexts = positions // self.original_max_position_embeddings

@@ -22,13 +22,16 @@ from backends.exl2.spec.weights import (
     SINKS,
     MlpWeights,
     delta_inputs,
+    latent_inputs,
 )
 
-# What a layer may have that stays in FP16: its norms, its convolution and its narrow matrices.
+# What a layer may have that stays in FP16: its norms, its convolution, its narrow matrices, and the
+# expansion of its latent, which a device would decode anyway.
 _KEPT = (
     *("input_layernorm", "post_self_attn_layernorm", "self_attn.q_norm", "self_attn.k_norm"),
     *("post_attention_layernorm", "post_mlp_layernorm", "mlp.gate", "mlp.shared_expert_gate"),
     *(f"linear_attn.{name}" for name in ("conv1d", "norm", "in_proj_a", "in_proj_b", "in_proj_ba")),
+    *(f"self_attn.{name}" for name in ("q_a_layernorm", "kv_a_layernorm", "kv_b_proj")),
     *SIDE_NORMS.values(),
     *INPUT_GATE,
 )
@@ -81,11 +84,15 @@ def layer_groups(model: Source, index: int) -> list[InputGroup]:
 
     if layer.delta:
         mixer, names, output = f"{key}.linear_attn", [*delta_inputs(model.shape)[0]], "out_proj"
+    elif layer.latent:
+        mixer, names, output = f"{key}.self_attn", [*latent_inputs(model.shape)], "o_proj"
     else:
         mixer, output = f"{key}.self_attn", "o_proj"
         names = ["q_proj", "k_proj", "v_proj"][: len(layer.qkv)]
     inputs = {f"{mixer}.{name}": m for name, m in zip(names, layer.qkv, strict=True)}
     add(inputs | {f"{mixer}.gate_proj": layer.attention_gate}, f"{key}.input_layernorm")
+    if layer.latent and layer.latent.queries:
+        add({f"{mixer}.q_b_proj": layer.latent.queries[1]}, f"{mixer}.q_a_layernorm")
     add({f"{mixer}.{output}": layer.output}, None)
 
     mlps = {

@@ -35,7 +35,8 @@ def shift_caches(layers: Sequence[Attention], shift: Shift, at_once: int) -> Non
             keys = layer.format.decode(layer.keys.index_select(0, read), torch.float32)
             turned = layer.format.encode(keys.float() @ turn_back)
             layer.keys.index_copy_(0, written, turned.to(layer.keys.dtype))
-            layer.values.index_copy_(0, written, layer.values.index_select(0, read))
+            if not layer.latent_rank:  # whose values have moved with their keys
+                layer.values.index_copy_(0, written, layer.values.index_select(0, read))
 
 
 def _slots(pages: Sequence[int]) -> NDArray[np.int64]:

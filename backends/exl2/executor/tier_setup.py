@@ -76,7 +76,7 @@ def _caches(stages: Sequence[Stage]) -> dict[int, list[Tensor]]:
     caches: dict[int, list[Tensor]] = {0: []}
     for attention in (own for stage in stages for own in stage.attention):
         pool = 0 if attention.group is None else 1 + attention.group
-        caches.setdefault(pool, []).extend((attention.keys, attention.values))
+        caches.setdefault(pool, []).extend(attention.caches)
     # The copier takes PAGE_SIZE rows for a page, and here that is one state.
     if states := [own.view(len(own) * PAGE_SIZE, -1) for stage in stages for own in stage.states]:
         caches[len(caches)] = states

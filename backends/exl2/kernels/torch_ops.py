@@ -15,7 +15,7 @@ from backends.exl2.kernels.batch import Batch, Span
 from backends.exl2.kernels.delta_rule import delta_rule
 from backends.exl2.kernels.lora_site import LoraSite
 from backends.exl2.kernels.matrices import saturate
-from backends.exl2.spec.parameters import Attention, Norm, Recurrence, Rotation, Update
+from backends.exl2.spec.parameters import Attention, Latent, Norm, Recurrence, Rotation, Update
 
 # Not cuDNN's attention, which builds a kernel for every new length.
 _FUSED_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -77,6 +77,10 @@ class TorchOps:
         turned = turn(normed, attention.rotation, batch.positions if by_pair is None else by_pair)
         if attention.borrows_cache:
             return attention.format.rotate(turned).to(self.dtype)
+        if attention.latent_rank:
+            queries, keys = attention.format.rotate(turned).to(self.dtype).tensor_split([-1], 1)
+            attention.keys[batch.slots] = attention.format.encode(keys)
+            return queries
         values = vectors[:, -kv_heads:]  # which may be the keys
         if attention.norm and attention.normed_values:
             values = rms_norm(values, [attention.head_dim], eps=attention.norm.eps)
@@ -99,6 +103,29 @@ class TorchOps:
             span = batch.spans[chunk]._replace(rows=rows, length=length)
             outputs[rows] = _attend_span(queries[rows], attention, batch, span, is_causal=False)
         return place(attention.format.rotate(outputs), places)
+
+    def normalise(self, x: Tensor, norm: Norm, places: Tensor | None) -> Tensor:
+        """The RMS norm of `x`, which may be some columns of a wider tensor."""
+        return place(_normalise(saturate(x.clone()).float(), norm).to(self.dtype), places)
+
+    def absorb(self, queries: Tensor, keys: Tensor, latent: Latent) -> Tensor:
+        """What `store` takes in latent attention: each head's query for the latent, and the key.
+
+        A head of `queries` and a row of `keys` end with the dimensions that RoPE turns. In the
+        result those come first.
+        """
+        heads, rank, key_dim = latent.to_keys.shape
+        plain, turned = queries.unflatten(1, (heads, -1)).tensor_split([key_dim], dim=2)
+        absorbed = torch.einsum("thk,hlk->thl", plain, latent.to_keys)
+        queries = torch.cat([turned, absorbed], dim=2).flatten(1)
+        normed = self.normalise(keys[:, :rank], latent.norm, None)
+        return saturate(torch.cat([queries, keys[:, rank:], normed], dim=1))
+
+    def to_values(self, attended: Tensor, latent: Latent, places: Tensor | None) -> Tensor:
+        """Turns each head's weighted sum of latents into that of its values."""
+        sums = attended.unflatten(1, (len(latent.to_values), -1))
+        values = torch.einsum("thl,hvl->thv", sums, latent.to_values).flatten(1)
+        return place(saturate(values), places)
 
     def recur(
         self, inputs: Tensor, gates: Tensor, layer: Recurrence, batch: Batch, places: Tensor | None
@@ -182,12 +209,13 @@ def _attend_span(
     slots = batch.listed_slots[span.page_start * PAGE_SIZE :][first_key : span.length]
     # A key-value head is a batch entry, and its group of query heads shares one copy of it.
     group = attention.heads // attention.kv_heads
-    keys, values = (
+    cached = [
         attention.format.decode(cache.index_select(0, slots), queries.dtype)
         .transpose(0, 1)[:, None]
         .expand(-1, group, -1, -1)
-        for cache in (attention.keys, attention.values)
-    )
+        for cache in attention.caches
+    ]
+    keys, values = cached[0], cached[-1][..., -attention.value_dim :]
     queries = queries.transpose(0, 1).unflatten(0, (-1, group))
 
     positions = torch.arange(first_key, span.length, device=slots.device)

@@ -1,5 +1,6 @@
 """Self-attention over a paged cache."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -37,10 +38,7 @@ class SelfAttention(NamedTuple):
 
     def forward(self, ops: TorchOps, x: Tensor, batch: Batch) -> Tensor:
         queries = self._store(ops, projected := self.qkv.apply(x), batch)
-        if gains := self.parameters.query_gains:
-            queries.mul_(gains(batch.positions)[:, None, None])
-        batch = batch.in_group(self.parameters.group)
-        attended = ops.attend(queries, self.parameters, batch, self.output.places)
+        attended = attend(ops, queries, self.parameters, batch, self.output.places)
         if gate := self.parameters.gate:
             attended.mul_(gate(x).sigmoid_())
         if columns := self.parameters.gate_columns:
@@ -53,17 +51,20 @@ class SelfAttention(NamedTuple):
         return ops.store(qkv, self.parameters, batch.in_group(self.parameters.group))
 
 
+def attend(
+    ops: TorchOps, queries: Tensor, parameters: Attention, batch: Batch, places: Tensor | None
+) -> Tensor:
+    """`TorchOps.attend` in the layer's own cache group, after any gains of the queries."""
+    if gains := parameters.query_gains:
+        queries.mul_(gains(batch.positions)[:, None, None])
+    return ops.attend(queries, parameters, batch.in_group(parameters.group), places)
+
+
 def build_attention(
     spec: AttentionSpec, cache: CacheSpec, weights: LayerWeights, kernels: Kernels, memory: Tensor
 ) -> SelfAttention:
     """Moves the block to the kernels' device. `memory` is the bytes for its cache."""
     device = kernels.ops.device
-    rotation, query_gains = Rotation(torch.empty(0, device=device)), None
-    if spec.rope:
-        frequencies = spec.rope.frequencies(spec.rotary_dim).to(device)
-        rotation = Rotation(frequencies, spec.interleaved, spec.rope.gain)
-        query_gains = spec.rope.query_gains if spec.rope.llama_4_scaling_beta else None
-    keys, values = cache.keys_and_values(memory, kernels.ops.dtype)
     qkv = kernels.for_matrices(*weights.qkv).joined(weights.qkv)
     output, gate = kernels.for_matrices(weights.output).linear(weights.output), None
     if matrix := weights.attention_gate:
@@ -71,30 +72,40 @@ def build_attention(
         gate = kernels.for_matrices(matrix).linear(matrix).in_plain_order()
         qkv, output = Projection(qkv.in_plain_order()), Projection(output.in_plain_order())
     columns = _gate_columns(spec, cache, output.places, device) if spec.gate_in_queries else None
-    return SelfAttention(
-        qkv,
-        Attention(
-            keys=keys,
-            values=values,
-            format=cache.format,
-            heads=spec.heads,
-            rotation=rotation,
-            scale=spec.scale,
-            window=spec.window,
-            cap=spec.cap,
-            limit=spec.limit,
-            norm=weights.qk_norm and weights.qk_norm.to(device),
-            query_gains=query_gains,
-            group=cache.group,
-            norms_across_heads=spec.norms_across_heads,
-            gate=gate,
-            gate_columns=columns,
-            keys_as_values=spec.keys_as_values,
-            normed_values=spec.normed_values,
-            sinks=None if weights.sinks is None else weights.sinks.to(device, copy=True),
-            borrows_cache=cache.source is not None,
-        ),
-        output,
+    parameters = build_parameters(spec, cache, weights, kernels.ops, memory)
+    return SelfAttention(qkv, replace(parameters, gate=gate, gate_columns=columns), output)
+
+
+def build_parameters(
+    spec: AttentionSpec, cache: CacheSpec, weights: LayerWeights, ops: TorchOps, memory: Tensor
+) -> Attention:
+    """What `store` and `attend` take, on their device. `memory` is the bytes for the cache."""
+    device = ops.device
+    rotation, query_gains = Rotation(torch.empty(0, device=device)), None
+    if spec.rope:
+        frequencies = spec.rope.frequencies(spec.rotary_dim).to(device)
+        rotation = Rotation(frequencies, spec.interleaved, spec.rope.gain)
+        query_gains = spec.rope.query_gains if spec.rope.llama_4_scaling_beta else None
+    keys, values = cache.keys_and_values(memory, ops.dtype)
+    return Attention(
+        keys=keys,
+        values=values,
+        format=cache.format,
+        heads=spec.heads,
+        rotation=rotation,
+        scale=spec.scale,
+        window=spec.window,
+        cap=spec.cap,
+        limit=spec.limit,
+        norm=weights.qk_norm and weights.qk_norm.to(device),
+        query_gains=query_gains,
+        group=cache.group,
+        norms_across_heads=spec.norms_across_heads,
+        keys_as_values=spec.keys_as_values,
+        normed_values=spec.normed_values,
+        sinks=None if weights.sinks is None else weights.sinks.to(device, copy=True),
+        borrows_cache=cache.source is not None,
+        latent_rank=cache.latent_rank,
     )
 
 

@@ -10,6 +10,7 @@ from backends.exl2.kernels.matrices import HostBound, Projection
 from backends.exl2.kernels.torch_ops import TorchOps
 from backends.exl2.layers.attention import SelfAttention, build_attention
 from backends.exl2.layers.delta_net import DeltaNet, build_delta_net
+from backends.exl2.layers.latent_attention import LatentAttention, build_latent_attention
 from backends.exl2.layers.layer_inputs import InputGate, build_input_gate
 from backends.exl2.layers.mlp import build_dense_mlp
 from backends.exl2.layers.moe import build_moe
@@ -26,6 +27,8 @@ from backends.exl2.spec.layers import (
 from backends.exl2.spec.parameters import Norm, Update
 from backends.exl2.spec.weights import LayerWeights
 
+Mixer = SelfAttention | LatentAttention | DeltaNet
+
 
 class DecoderLayer(NamedTuple):
     """One layer on a device.
@@ -35,7 +38,7 @@ class DecoderLayer(NamedTuple):
     """
 
     mixer_norm: Norm
-    mixer: SelfAttention | DeltaNet
+    mixer: Mixer
     mixer_post_norm: Norm | None
     mlp_norm: Norm | None  # None where the MLP runs beside the mixer, on its norm
     mlp: Projection
@@ -111,10 +114,10 @@ def build_layer(
     )
 
 
-def _build_mixer(
-    spec: LayerSpec, weights: LayerWeights, kernels: Kernels, memory: Tensor
-) -> SelfAttention | DeltaNet:
+def _build_mixer(spec: LayerSpec, weights: LayerWeights, kernels: Kernels, memory: Tensor) -> Mixer:
     match spec.mixer, spec.cache:
+        case AttentionSpec() as mixer, CacheSpec() as cache if cache.latent_rank:
+            return build_latent_attention(mixer, cache, weights, kernels, memory)
         case AttentionSpec() as mixer, CacheSpec() as cache:
             return build_attention(mixer, cache, weights, kernels, memory)
         case DeltaNetSpec() as mixer, StateSpec() as cache:

@@ -8,6 +8,7 @@ from backends.exl2.formats import Matrix
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.memory.plan import MIB, MemoryFootprint
 from backends.exl2.spec.model import ModelSpec
+from backends.exl2.spec.weights import LayerWeights
 
 # cuBLAS, loaded kernels, CUDA graphs, the cache tiers' buffers and the allocator's rounding
 _LIBRARIES = 256 * MIB
@@ -25,6 +26,11 @@ def measure(
     def size(*matrices: Matrix) -> int:
         return sum(kernels.for_matrices(matrix).size(matrix) for matrix in matrices)
 
+    def layer_size(layer: LayerWeights) -> int:
+        expansion = layer.latent.expansion.columns * shape.value_dim if layer.latent else 0
+        norms = (4 + len(layer.side_norms or ())) * norm
+        return norms + size(*layer.matrices, *layer.narrow) + expansion * ops.dtype.itemsize
+
     ops, norm = kernels.ops, 4 * shape.hidden
     scratch = max(
         kernel.scratch(layer)
@@ -34,6 +40,8 @@ def measure(
     attention = max(2 * (own.heads + own.kv_heads) * own.head_dim for own in shape.variants)
     if delta := shape.delta_net:  # its inputs, and their convolution and results in float32
         attention = max(2 * attention, 4 * (delta.channels + delta.width))
+    if latent := shape.latent:  # the queries before they are absorbed, and the values
+        attention += shape.heads * (latent.key_dim + shape.rotary_dim + latent.value_dim)
     inner = max(own.inner for own in shape.variants)
     inner *= max(map(kernels.preferred.inner_rows, weights.layers))
     # A token's float32 residual, and all that it has at once in its widest moment.
@@ -53,10 +61,7 @@ def measure(
     fixed += sum(spec.bytes_per_state for spec in specs)  # on its way to or from a tier
     inputs = weights.layer_inputs  # counted with the head, as such a model is on one device
     return MemoryFootprint(
-        layers=tuple(
-            (4 + len(it.side_norms or ())) * norm + size(*it.matrices, *it.narrow)
-            for it in weights.layers
-        ),
+        layers=tuple(map(layer_size, weights.layers)),
         head=norm + size(weights.head) + (size(inputs.projection) if inputs else 0),
         caches=tuple(spec.bytes_per_token(ops.dtype) for spec in specs),
         working=fixed + forward,

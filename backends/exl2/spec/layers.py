@@ -57,17 +57,26 @@ class CacheSpec(NamedTuple):
     format: CacheFormat
     group: int | None = None  # the cache group whose pages it has, if not the main pool's
     source: int | None = None  # the earlier layer whose cache it is, if this one only reads it
+    latent_rank: int | None = None  # if set, it has only keys: a value is so much of their end
 
     def bytes_per_token(self, dtype: torch.dtype) -> int:
         """A token's size in the cache, where activations have this type."""
         length, stored = self.format.vector(dtype)
-        return 2 * self.kv_heads * length * stored.itemsize if self.source is None else 0
+        vectors = self._tensors * self.kv_heads
+        return vectors * length * stored.itemsize if self.source is None else 0
 
     def keys_and_values(self, memory: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """Views the layer's bytes as two tensors of [slots, kv_heads, a stored vector]."""
+        """Views the layer's bytes as two tensors of [slots, kv_heads, a stored vector].
+
+        In a latent cache the two are the same.
+        """
         length, stored = self.format.vector(dtype)
-        keys, values = memory.view(stored).view(2, -1, self.kv_heads, length)
-        return keys, values
+        tensors = memory.view(stored).view(self._tensors, -1, self.kv_heads, length)
+        return tensors[0], tensors[-1]
+
+    @property
+    def _tensors(self) -> int:
+        return 1 if self.latent_rank else 2
 
 
 class StateSpec(NamedTuple):

@@ -93,8 +93,9 @@ class ModelSpec:
         )
         group = WINDOW_GROUP if window_cache and attention.window else None
         vectors = replace(self.cache, head_dim=shape.head_dim)
+        rank = shape.latent.rank if shape.latent else None
         return LayerSpec(
-            attention, mlp, CacheSpec(shape.kv_heads, vectors, group, shape.cache_source)
+            attention, mlp, CacheSpec(shape.kv_heads, vectors, group, shape.cache_source, rank)
         )
 
     def stretched(self, max_seq_len: int) -> Self:

@@ -76,6 +76,12 @@ class Attention:
     normed_values: bool = False  # `norm` takes them too, but has no weights for them
     sinks: Tensor | None = None  # float32: for each head, one more score, which has no value
     borrows_cache: bool = False  # an earlier layer writes it: the first product is only queries
+    latent_rank: int | None = None  # if set, `values` are `keys`: a value is so much of their end
+
+    @property
+    def caches(self) -> tuple[Tensor, ...]:
+        """The keys, and the values if they are apart."""
+        return (self.keys,) if self.latent_rank else (self.keys, self.values)
 
     @property
     def kv_heads(self) -> int:
@@ -84,6 +90,18 @@ class Attention:
     @property
     def head_dim(self) -> int:
         return self.format.head_dim
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_rank or self.head_dim
+
+
+class Latent(NamedTuple):
+    """One latent attention layer's norm of the latent, and each head's matrices from it."""
+
+    norm: Norm  # RMS
+    to_keys: Tensor  # [heads, the latent, a key's dimensions without RoPE]
+    to_values: Tensor  # [heads, a value, the latent]
 
 
 @dataclass(frozen=True, slots=True)

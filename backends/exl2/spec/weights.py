@@ -6,7 +6,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from backends.exl2.config.architecture import SWITCHES, Architecture, DeltaShape, Experts
+from backends.exl2.config.architecture import (
+    SWITCHES,
+    Architecture,
+    DeltaShape,
+    Experts,
+    LatentShape,
+)
 from backends.exl2.config.quantisation_config import CURE
 from backends.exl2.formats import (
     DenseMatrix,
@@ -20,7 +26,12 @@ from backends.exl2.formats import (
     unpadded,
 )
 from backends.exl2.formats.checkpoint import Checkpoint
-from backends.exl2.formats.expert_stacks import ExpertStack, has_biased_stack
+from backends.exl2.formats.expert_stacks import (
+    ExpertStack,
+    has_biased_stack,
+    has_scaled_stack,
+    scaled_stack,
+)
 from backends.exl2.formats.on_load import quantised
 from backends.exl2.spec.parameters import Norm
 from common.errors import LoadError
@@ -38,6 +49,7 @@ SIDE_NORMS = {
 # The modules of a `LayerInputWeights`, and of a layer's `InputGateWeights`.
 LAYER_INPUTS = "embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"
 INPUT_GATE = "per_layer_input_gate", "per_layer_projection", "post_per_layer_input_norm"
+_LATENT_EPS = 1e-6  # of latent attention's norms, whatever rms_norm_eps is
 
 
 class MlpWeights(NamedTuple):
@@ -60,6 +72,14 @@ class DeltaWeights(NamedTuple):
     log_decay_rates: Tensor
     decay_bias: Tensor
     norm: Norm
+
+
+class LatentWeights(NamedTuple):
+    """What latent attention has, besides the matrices that read and write the residual stream."""
+
+    queries: tuple[Norm, Matrix] | None  # make them from their own latent, if they have one
+    norm: Norm
+    expansion: Matrix  # of the latent, to each head's key and value. Devices hold it unquantised
 
 
 class SideNorms(NamedTuple):
@@ -101,6 +121,14 @@ def delta_inputs(shape: Architecture) -> tuple[dict[str, int], dict[str, int]]:
     return {"in_proj_qkv": channels, "in_proj_z": width}, {"in_proj_b": heads, "in_proj_a": heads}
 
 
+def latent_inputs(shape: Architecture) -> dict[str, int]:
+    """The names and columns of a latent attention block's `qkv` matrices."""
+    assert shape.latent is not None
+    rank, width = shape.latent.query_rank, shape.heads * (shape.latent.key_dim + shape.rotary_dim)
+    queries = {"q_a_proj": rank} if rank else {"q_proj": width}
+    return queries | {"kv_a_proj_with_mqa": shape.head_dim}
+
+
 @dataclass(frozen=True, slots=True)
 class LayerWeights:
     """The norms and matrices of one decoder layer."""
@@ -124,6 +152,7 @@ class LayerWeights:
     side_norms: SideNorms | None = None  # with these, `shared_mlp` is the layer's dense MLP
     expert_scales: Tensor | None = None  # float32, of the router's weights
     input_gate: InputGateWeights | None = None
+    latent: LatentWeights | None = None  # then `qkv` gives the latents, and not heads
 
     @property
     def narrow(self) -> list[Matrix]:
@@ -135,7 +164,8 @@ class LayerWeights:
     def groups(self) -> list[list[Matrix]]:
         """The matrices but the router, in the groups that each run on one kernel."""
         mlps = [*self.mlps, *filter(None, [self.shared_mlp])]
-        alone = filter(None, [self.output, self.attention_gate])
+        queries = self.latent.queries[1] if self.latent and self.latent.queries else None
+        alone = filter(None, [queries, self.output, self.attention_gate])
         return [[*self.qkv], *([matrix] for matrix in alone), *(mlp.matrices for mlp in mlps)]
 
     @property
@@ -155,8 +185,11 @@ class LayerWeights:
         def rounded_mlp(mlp: MlpWeights) -> MlpWeights:
             return MlpWeights(mlp.gate and rounded(mlp.gate), rounded(mlp.up), rounded(mlp.down))
 
+        if (latent := self.latent) and (queries := latent.queries):
+            latent = latent._replace(queries=(queries[0], rounded(queries[1])))
         return replace(
             self,
+            latent=latent,
             qkv=tuple(map(rounded, self.qkv)),
             output=rounded(self.output),
             attention_gate=self.attention_gate and rounded(self.attention_gate),
@@ -267,10 +300,13 @@ class _Reader:
         has_router = family.experts_beside_mlp or has_matrix(self._checkpoint, f"{key}.mlp.gate")
         experts = shape.experts if has_router else None
         attention, mlp = f"{key}.self_attn", f"{key}.mlp"
+        delta = latent = None
         if (sizes := shape.delta_net) and index in shape.recurrent_layers:
             qkv, output, delta = self._delta_net(f"{key}.linear_attn", sizes)
+        elif shape.latent:
+            qkv, output, latent = self._latent_attention(attention, shape.latent)
         else:
-            qkv, delta = self._qkv(attention), None
+            qkv = self._qkv(attention)
             output = self._matrix(f"{attention}.o_proj", width, shape.hidden)
         layer = LayerWeights(
             self._pre_norm(f"{key}.input_layernorm"),
@@ -283,6 +319,7 @@ class _Reader:
             self._experts(f"{mlp}.experts", experts) if experts else [self._mlp(mlp, shape.inner)],
             self._post_norm(f"{key}.post_mlp_layernorm"),
             delta=delta,
+            latent=latent,
         )
         if family.gated_attention:
             gate = self._matrix(f"{attention}.gate_proj", shape.hidden, width)
@@ -397,6 +434,23 @@ class _Reader:
         )
         return qkv, self._matrix(f"{key}.out_proj", sizes.width, shape.hidden), delta
 
+    def _latent_attention(
+        self, key: str, sizes: LatentShape
+    ) -> tuple[tuple[Matrix, ...], Matrix, LatentWeights]:
+        def norm(name: str, width: int) -> Norm:
+            return Norm(self._tensor(f"{key}.{name}.weight", width).float(), _LATENT_EPS)
+
+        shape, queries = self._shape, None
+        inputs = latent_inputs(shape).items()
+        qkv = tuple(self._matrix(f"{key}.{name}", shape.hidden, width) for name, width in inputs)
+        if rank := sizes.query_rank:
+            width = shape.heads * (sizes.key_dim + shape.rotary_dim)
+            queries = norm("q_a_layernorm", rank), self._matrix(f"{key}.q_b_proj", rank, width)
+        width = shape.heads * (sizes.key_dim + sizes.value_dim)
+        expansion = self._matrix(f"{key}.kv_b_proj", sizes.rank, width)
+        output = self._matrix(f"{key}.o_proj", shape.heads * sizes.value_dim, shape.hidden)
+        return qkv, output, LatentWeights(queries, norm("kv_a_layernorm", sizes.rank), expansion)
+
     def _qk_norm(self, key: str) -> Norm | None:
         shape, kind = self._shape, self._family.qk_norm
         if kind == "weightless":
@@ -453,9 +507,13 @@ class _Reader:
     def _fused_experts(self, key: str, experts: Experts) -> list[MlpWeights]:
         """Those in two tensors. Qwen3-VL's, as released, are [experts, inputs, outputs]."""
         fused, downs = (self._checkpoint[f"{key}.{name}_proj"] for name in ("gate_up", "down"))
+        count, inner, hidden = experts.count, experts.inner, self._shape.hidden
+        if has_scaled_stack(self._checkpoint, f"{key}.gate_up_proj"):
+            inputs = scaled_stack(self._checkpoint, f"{key}.gate_up_proj", count, hidden, inner, 2)
+            outputs = scaled_stack(self._checkpoint, f"{key}.down_proj", count, inner, hidden)
+            return [*map(MlpWeights, *inputs, *outputs)]
         if fused.element_size() == 1:
             raise self._lacking("quantised experts in one tensor")
-        count, inner, hidden = experts.count, experts.inner, self._shape.hidden
         if (fused.shape[1:], downs.shape[1:]) == ((hidden, 2 * inner), (inner, hidden)):
             fused, downs = fused.mT, downs.mT
         self.check(f"{key}.gate_up_proj", fused.shape, count, 2 * inner, hidden)

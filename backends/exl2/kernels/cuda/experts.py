@@ -81,6 +81,7 @@ class ExpertBatch(ABC):
         tiles = torch.empty(tile_count, 3, dtype=torch.int32, device=x.device)
         chosen, shares, rows = tiles.new_empty(3, choices)  # the shares are float32
         sizes = {"EXPERT_COUNT": experts.count, "PER_TOKEN": experts.per_token}
+        sizes |= {"GROUPS": experts.groups, "GROUPS_PER_TOKEN": experts.groups_per_token}
         switches = {"SIGMOID": int(experts.sigmoid), "OWN_SCALES": int(experts.own_scales)}
         launcher.kernel("route", **sizes, **switches)(
             (-(-tokens // 32), 1, 1),

@@ -4,23 +4,52 @@
 //
 // The shares are a softmax of the logits. With SIGMOID they are the logits' sigmoids, and the experts
 // are chosen by those plus `by_expert`. With OWN_SCALES, `by_expert` scales the shares at the last.
+// The experts lie in GROUPS, and only those in a token's best GROUPS_PER_TOKEN are chosen.
 //
 // Atomics order the rows within an expert. No result depends on that: a row's product is the same
 // in any place.
 #include <common.cuh>
 
 constexpr int HELD = (EXPERT_COUNT + 31) / 32;  // experts a lane
+constexpr int GROUP_SIZE = EXPERT_COUNT / GROUPS;
+
+// What the experts are chosen by. Even NaN must give real experts.
+INLINE float merit_of(const float* logits, const float* by_expert, int expert) {
+  return fmaxf(SIGMOID ? sigmoid(logits[expert]) + by_expert[expert] : logits[expert], NO_SCORE);
+}
+
+// Gives lane i the place of group i, when all are ordered by the sum of their two best scores.
+INLINE int rank_groups(const float* logits, const float* by_expert) {
+  const int group = threadIdx.x % 32 % GROUPS;
+  float best = NO_SCORE, second = NO_SCORE;
+#pragma unroll 8
+  for (int i = 0; i < GROUP_SIZE; i++) {
+    const float merit = merit_of(logits, by_expert, group * GROUP_SIZE + i);
+    second = fmaxf(second, fminf(best, merit)), best = fmaxf(best, merit);
+  }
+  // The logarithm of a sum of softmax scores, but for a term that all groups share.
+  const float sum = SIGMOID ? best + second : best + log1pf(expf(second - best));
+  int rank = 0;
+#pragma unroll
+  for (int other = 0; other < GROUPS; other++) {
+    const float its = __shfl_sync(WHOLE_WARP, sum, other);
+    rank += its > sum || (its == sum && other < group);
+  }
+  return rank;
+}
 
 INLINE void choose(const float* logits, const float* by_expert, bool renormalised, float scale,
                    int* experts, float* shares) {
   const int lane = threadIdx.x % 32;
   constexpr float TAKEN = 2 * NO_SCORE;
+  const int rank = GROUPS > 1 ? rank_groups(logits, by_expert) : 0;
   float own[HELD], top = 0, chosen_sum = 0, share = 0;
 #pragma unroll
   for (int i = 0; i < HELD; i++) {
     const int at = min(i * 32 + lane, EXPERT_COUNT - 1);
-    const float score = SIGMOID ? sigmoid(logits[at]) + by_expert[at] : logits[at];
-    own[i] = i * 32 + lane < EXPERT_COUNT ? fmaxf(score, NO_SCORE) : TAKEN;  // even NaN must give real experts
+    const bool is_open = GROUPS == 1 || __shfl_sync(WHOLE_WARP, rank, at / GROUP_SIZE) < GROUPS_PER_TOKEN;
+    const float merit = merit_of(logits, by_expert, at);
+    own[i] = i * 32 + lane < EXPERT_COUNT && is_open ? merit : TAKEN;
   }
   for (int choice = 0; choice < PER_TOKEN; choice++) {
     float best = TAKEN;
@@ -42,11 +71,12 @@ INLINE void choose(const float* logits, const float* by_expert, bool renormalise
     chosen_sum += weight;
     if (lane == choice) share = OWN_SCALES ? weight * by_expert[expert] : weight, experts[choice] = expert;
   }
-  float rest = 0;
-#pragma unroll
-  for (int i = 0; i < HELD; i++) rest += renormalised || SIGMOID ? 0 : expf(own[i] - top);
-  rest = warp_sum(rest);
-  const float total = !SIGMOID ? chosen_sum + rest : renormalised ? chosen_sum + 1e-20f : 1;
+  float total = renormalised ? chosen_sum + 1e-20f : 1;  // every sigmoid may have underflowed
+  if (!SIGMOID && !renormalised) {
+    total = 0;
+    for (int at = lane; at < EXPERT_COUNT; at += 32) total += expf(merit_of(logits, by_expert, at) - top);
+    total = warp_sum(total);
+  }
   if (lane < PER_TOKEN) shares[lane] = share / total * scale;
 }
 

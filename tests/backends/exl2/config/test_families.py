@@ -88,6 +88,12 @@ KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA_4_DENSE = GEMMA_4 | {"hidden_size_per_layer_input": 0}
 GEMMA_4_MOE = GEMMA_4_DENSE | KEYS_AS_VALUES | {"enable_moe_block": True, "num_experts": 4}
 GEMMA_4_MOE |= {"top_k_experts": 2, "moe_intermediate_size": 128}
+LATENT = text(num_key_value_heads=4, kv_lora_rank=64, q_lora_rank=128, **FEW_EXPERTS)
+LATENT |= {"qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 96, "n_routed_experts": 8}
+GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+YARN_BY_MSCALE = {"factor": 16.0, "mscale": 0.7, "mscale_all_dim": 1.3}
+YARN_BY_MSCALE |= {"original_max_position_embeddings": 32}
+MISTRAL_4 = LATENT | GROUPED | rope("yarn", **YARN_BY_MSCALE, llama_4_scaling_beta=0.1)
 CASES = {
     "LlamaForCausalLM": text(attention_bias=True, mlp_bias=True),
     "LlamaForCausalLM llama3 tied": text(
@@ -102,6 +108,7 @@ CASES = {
     "Mistral3ForConditionalGeneration ministral3": PIXTRAL
     | {"text_config": MINISTRAL_3 | {"model_type": "ministral3"}},
     "LlavaForConditionalGeneration qwen2": PIXTRAL | {"text_config": text(model_type="qwen2")},
+    "Mistral4ForCausalLM": MISTRAL_4 | {"norm_topk_prob": False},
     "MixtralForCausalLM": text(num_local_experts=4, sliding_window=70),
     "Mistral3ForConditionalGeneration": PIXTRAL,
     "LlavaForConditionalGeneration": PIXTRAL,
@@ -166,10 +173,12 @@ CASES = {
         head_dim=64,
         attention_bias=True,
         use_qk_norm=True,
-        n_routed_experts=6,
         routed_scaling_factor=2.5,
-        **FEW_EXPERTS,
+        **FEW_EXPERTS | GROUPED,
     ),
+    "Glm4MoeLiteForCausalLM": LATENT | {"kv_lora_rank": 512, "attention_bias": True},
+    "DeepseekV3ForCausalLM": (LATENT | GROUPED | rope("yarn", **YARN_BY_MSCALE))
+    | {"first_k_dense_replace": 1, "q_lora_rank": None},
     "MiniMaxM2ForCausalLM": text(
         head_dim=64, rotary_dim=32, num_local_experts=4, num_experts_per_tok=2
     ),
@@ -216,6 +225,8 @@ def save_random(folder, case, dtype=torch.half):
         weight.data.normal_(bool(re.search(r"(norm|ln)(_\w)?\.weight", name)), 0.1)
         if "linear_attention" in str(CASES[case]) and "norm.weight" in name:
             weight.data.normal_("linear_attn" in name, 0.3)  # the others have an offset of 1
+        if name.endswith(("q_b_proj.weight", "kv_b_proj.weight")):  # or attention is too sharp
+            weight.data.mul_(0.5)
         if "conv1d" in name:
             weight.data.normal_(0, 0.5)
         if name.endswith(("A_log", "dt_bias")):  # heads that remember a few tokens, and hundreds
@@ -276,6 +287,7 @@ OLD_CONFIGS = {
         "rope_scaling": {"rope_type": "linear", "factor": 8},
     },
     "Cohere2ForCausalLM": {"sliding_window_pattern": 2},
+    "DeepseekV3ForCausalLM": {"rope_theta": 1e4, "rope_scaling": {"type": "yarn"} | YARN_BY_MSCALE},
     "Gemma4ForCausalLM wide heads": {"per_layer_config": None},
     "GptOssForCausalLM": {
         "rope_theta": 150000,

@@ -3,6 +3,7 @@
 import json
 import re
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from operator import getitem
 
@@ -170,6 +171,11 @@ def test_an_empty_config_has_the_sizes_of_transformers(name, tmp_path):
     if ours.layer_shapes:
         assert ours.in_layer(-1).head_dim == theirs.per_layer_config[ours.layers - 1].head_dim
         theirs = theirs.per_layer_config[0]
+    if ours.latent:
+        ranks = theirs.kv_lora_rank, theirs.q_lora_rank
+        assert ours.latent == (*ranks, theirs.qk_nope_head_dim, theirs.v_head_dim)
+        assert (ours.kv_heads, ours.head_dim) == (1, theirs.kv_lora_rank + theirs.qk_rope_head_dim)
+        ours = replace(ours, kv_heads=theirs.num_key_value_heads, head_dim=theirs.head_dim)
     for field, key in SIZES.items():
         assert getattr(ours, field) == (getattr(theirs, key, None) or getattr(ours, field)), key
     assert set(ours.windows) - {None} == {getattr(theirs, "sliding_window", None)} - {None}
@@ -183,7 +189,7 @@ def test_an_empty_config_has_the_sizes_of_transformers(name, tmp_path):
         ({"rope_scaling": {"type": "longrope", "long_factor": [2]}}, "long_factor need 64 numbers"),
         ({"layer_types": ["linear_attention"] * 32}, "bad layer_types"),
         ({"per_layer_config": {"0": {"head_dim": 64}}}, "sets per_layer_config"),
-        ({"model_type": "mistral4"}, "text_config is mistral4"),
+        ({"model_type": "mamba2"}, "text_config is mamba2"),
     ],
 )
 def test_a_wrapped_model_is_refused_for_its_text_config(config, cause, tmp_path):

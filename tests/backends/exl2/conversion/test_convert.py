@@ -47,7 +47,7 @@ UNKNOWN_TO_EXLLAMAV2 = (
     "Qwen3VLMoeForConditionalGeneration",
     *RECURRENT,
     *(case for case in CASES if case.startswith(("Gemma4", "GptOss"))),
-    "Glm4MoeForCausalLM",
+    *(case for case in CASES if case.startswith(("Glm4Moe", "DeepseekV3", "Mistral4"))),
     "MiniMaxM2ForCausalLM",
     "SmolLM3ForCausalLM",
     "SeedOssForCausalLM",

@@ -10,7 +10,7 @@ from backends.engine.scheduling.step import Shift
 from backends.exl2.executor.context_shift import shift_caches
 from backends.exl2.executor.loader import load
 from backends.exl2.kernels.batch import Batch, pack
-from backends.exl2.kernels.torch_ops import TorchOps
+from backends.exl2.kernels.torch_ops import TorchOps, turn
 from backends.exl2.spec.cache import CacheFormat
 from backends.exl2.spec.parameters import Attention, Rotation
 from common.protocol.generation import GenerationRequest
@@ -60,6 +60,15 @@ def test_a_move_in_place_gives_what_a_fresh_store_does(device, rotation, bits, b
     assert error(found, expected) < bound
     assert torch.equal(layer.values[slots[:96]], fresh.values[slots[:96]])
     assert torch.equal(layer.keys[untouched], before)
+
+
+def test_a_move_turns_only_the_rope_key_of_a_latent():
+    latents = torch.randn(len(PAGES) * PAGE_SIZE, 1, 96)
+    before, rotation = latents.clone(), Rotation(FREQUENCIES(32), True)
+    layer = Attention(latents, latents, CacheFormat(96), 2, rotation, 1.0, latent_rank=64)
+    shift = Shift(chunk_of([], 0, 16, PAGES), array("i", [2]), array("i", [0]), 32)
+    shift_caches([layer], shift, at_once=24)
+    assert error(latents[:16], turn(before[32:48], rotation, torch.tensor([-32]))) < 1e-6
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -66,11 +66,14 @@ def pack_quantized(weight):
 
 
 def fp8_blocks(weight):
-    blocks = weight.unflatten(1, (-1, 64)).unflatten(0, (-1, 128))
+    """The last block of columns may be short, as that of a latent and its RoPE key is."""
+    columns, rows = weight.shape
+    padded = torch.cat([weight, weight.new_zeros(-columns % 128, rows)])
+    blocks = padded.unflatten(1, (-1, 64)).unflatten(0, (-1, 128))
     scales = blocks.abs().amax((1, 3), keepdim=True) / 448
     codes = (blocks / scales).to(torch.float8_e4m3fn)
-    tensors = {"weight": codes.reshape(weight.shape), "weight_scale_inv": scales[:, 0, :, 0]}
-    return tensors, (codes.float() * scales).reshape(weight.shape)
+    tensors = {"weight": codes.view(-1, rows)[:columns], "weight_scale_inv": scales[:, 0, :, 0]}
+    return tensors, (codes.float() * scales).view(-1, rows)[:columns]
 
 
 def int8(weight):

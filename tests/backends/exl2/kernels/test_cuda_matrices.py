@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -178,6 +179,17 @@ def test_a_sigmoid_router_with_a_shared_expert_matches(launcher, renormalised):
     x = (torch.randint(-1, 2, (5, 128)) * (torch.rand(5, 128) < 0.1)).half()
     found = mixture(launcher, layer, experts).apply(x.to(launcher.device))
     assert error(found, mixture(None, layer, experts).apply(x.float())) < 3e-3
+
+
+@pytest.mark.parametrize("sigmoid", [True, False])
+def test_a_router_chooses_only_in_the_best_groups(launcher, sigmoid):
+    experts = Experts(35, 3, 128, False, sigmoid, groups=7, groups_per_token=2)
+    layer = expert_layer(35)
+    layer.choice_bias = torch.randn(35) / 4 if sigmoid else None
+    x = (torch.randint(-1, 2, (9, 128)) * (torch.rand(9, 128) < 0.05)).half()
+    found = mixture(launcher, layer, experts).apply(x.to(launcher.device))
+    assert error(found, mixture(None, layer, experts).apply(x.float())) < 3e-3
+    assert error(found, mixture(None, layer, replace(experts, groups=1)).apply(x.float())) > 0.03
 
 
 @pytest.mark.parametrize(("rows", "columns", "tokens"), [(128, 4, 1), (1056, 35, 41)])
