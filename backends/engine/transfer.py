@@ -29,7 +29,7 @@ def select(tensor: Tensor, rows: Sequence[int]) -> Tensor:
 
 
 class Download:
-    """Starts copying a tensor to the host. `wait` waits for it alone, not for later work."""
+    """Starts copying a tensor to the host. Its methods wait for it alone, not for later work."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._copy = tensor.to("cpu", non_blocking=True)
@@ -41,3 +41,15 @@ class Download:
         if self._copied is not None:
             self._copied.synchronize()
         return self._copy.tolist()
+
+    def to(self, device: torch.device) -> Tensor:
+        """The tensor on another device. If that is a GPU, it waits, and not the host.
+
+        Unlike a direct copy, this never holds up the sender, and needs no peer access: some boards
+        claim that, and lose the data.
+        """
+        if self._copied is not None and device.type == "cuda":
+            torch.cuda.current_stream(device).wait_event(self._copied)
+        elif self._copied is not None:
+            self._copied.synchronize()
+        return self._copy.to(device, non_blocking=True)

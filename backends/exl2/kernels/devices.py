@@ -1,7 +1,7 @@
 """Lists the devices that torch sees, with their names, abilities and free memory."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import psutil
@@ -11,6 +11,7 @@ from common.errors import LoadError
 
 OLDEST_ARCH = 75  # of the cards that our own kernels run on: Turing
 _LEFT_TO_THE_SYSTEM = 1 << 30  # bytes, of memory that a GPU shares with its host
+_HOST_BANDWIDTH = 50e9
 _NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|MX[45]50")  # though they are Turing cards
 
 
@@ -34,6 +35,13 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def synchronise(devices: Iterable[torch.device]) -> None:
+    """Waits for all that the devices have been given."""
+    for device in devices:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+
+
 def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
@@ -44,6 +52,15 @@ def arch_of(device: torch.device) -> int | None:
         return None
     properties = torch.cuda.get_device_properties(device)
     return int(10 * properties.major + properties.minor)
+
+
+def bandwidth_of(device: torch.device) -> float:
+    """The bytes a second that a GPU's memory is built for. Other devices count as a desktop."""
+    if device.type != "cuda":
+        return _HOST_BANDWIDTH
+    card = torch.cuda.get_device_properties(device)
+    # The clock is in kHz, and each of its cycles has two transfers. An APU may report none.
+    return float(2e3 * card.memory_clock_rate * card.memory_bus_width / 8) or _HOST_BANDWIDTH
 
 
 def is_old(device: torch.device) -> bool:

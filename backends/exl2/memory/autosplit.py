@@ -4,24 +4,34 @@ import platform
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import zip_longest
+from functools import cache
 
 import torch
 from loguru import logger
 
 from backends.engine.scheduling.recurrent_states import batch_size_for
-from backends.exl2.kernels.devices import free_share, is_old, name_of, torch_has_dropped
+from backends.exl2.kernels.devices import (
+    bandwidth_of,
+    free_share,
+    is_old,
+    name_of,
+    torch_has_dropped,
+)
+from backends.exl2.memory.balance import balanced
 from backends.exl2.memory.plan import (
     GIB,
     Device,
     MemoryFootprint,
+    Placer,
     Plan,
     describe,
     limited,
     make_plan,
+    place,
     usable,
 )
-from common.errors import LoadError
+from backends.exl2.memory.tensor_plan import warn_of_layer_split
+from common.errors import LoadError, NoRoomError
 from common.protocol.loading import LoadOptions
 
 
@@ -32,12 +42,14 @@ def plan_for(
     native_context: int,
     free_bytes: Sequence[int] = (),
     fuller_footprint_on: Callable[[int], MemoryFootprint] | None = None,
+    tensor_placer_for: Callable[[list[int]], Placer | None] | None = None,
 ) -> Plan:
     """Plans the model's memory on these devices, and logs the plan. Raises LoadError.
 
     It opens one more GPU only while the model wants more, since opening one costs memory on it.
     A GPU that would slow the others is opened only if the model cannot load without it.
     `free_bytes` stands for what each has free. The fuller footprint is taken if no size shrinks.
+    If `tensor_placer_for` gives a placer for all the devices, that is tried first.
     """
     count, indices = len(devices), usable(len(devices), options)
     if count == 1 and devices[0].type == "cuda":
@@ -49,36 +61,56 @@ def plan_for(
     order = [index for index in indices if index not in old]
     order += [index for index in old if not torch_has_dropped(devices[index])]
 
-    opened: list[Device] = []
-    for index, following in zip_longest(order, order[1:]):
+    @cache
+    def open_device(index: int) -> Device:
         footprint = footprint_on(index)
         free = free_bytes[index] if free_bytes else free_share(devices, index)
-        device = Device(
-            index, free, footprint, headroom=headroom(), is_shared=options.shares_memory
-        )
-        opened.append(limited(device, count, options))
-        try:
-            plan = make_plan(opened, options, native_context)
-        except LoadError:
-            if following is None:
-                raise
-            continue
-        if following in old or not (plan.shrunk or options.cache_size == "auto"):
-            break
+        speed = bandwidth_of(devices[index]) if count > 1 else 1
+        device = Device(index, free, footprint, headroom=headroom(), bandwidth=speed)
+        return limited(replace(device, is_shared=options.shares_memory), count, options)
 
-    if fuller_footprint_on:
-        fuller = [replace(each, footprint=fuller_footprint_on(each.index)) for each in opened]
-        with suppress(LoadError):
-            if (other := make_plan(fuller, options, native_context)).sizes == plan.sizes:
-                plan = other
+    def plan_on(some: list[int], placer: Placer) -> Plan:
+        opened = [*map(open_device, some)]
+        plan = make_plan(opened, options, native_context, placer)
+        if fuller_footprint_on:
+            fuller = [replace(each, footprint=fuller_footprint_on(each.index)) for each in opened]
+            with suppress(LoadError):
+                if (
+                    other := make_plan(fuller, options, native_context, placer)
+                ).sizes == plan.sizes:
+                    return other
+        return plan
+
+    def by_layer() -> Plan:
+        for used, following in enumerate(order[1:], start=1):
+            with suppress(NoRoomError):
+                plan = plan_on(order[:used], place)
+                if following in old or not (plan.shrunk or options.cache_size == "auto"):
+                    return plan
+        return plan_on(order, place)
+
+    def by_tensor() -> Plan | None:
+        peers = [index for index in order if index not in old]
+        if not (tensor_placer_for and peers[1:] and (placer := tensor_placer_for(peers))):
+            return None
+        with suppress(NoRoomError):
+            return plan_on(peers, placer)
+        warn_of_layer_split("the devices have too little memory for their shares")
+        return None
+
+    plan = by_tensor() or by_layer()
+    # The user's own split stands, and an old card gets no more than it must.
+    is_fixed = any(options.gpu_split[:count]) or any(it.device.index in old for it in plan.shares)
+    if plan.split == "layer" and not is_fixed:
+        plan = balanced(plan)
     if plan.shrunk:
         logger.warning("The model's own context of {} tokens does not fit.", native_context)
-    names = {device.index: f"{device.index}: {name_of(devices[device.index])}" for device in opened}
+    in_use = [share.device.index for share in plan.shares]
     logger.info(
         "max_seq_len is {} and cache_size is {}.\n{}",
         plan.sizes.max_seq_len,
         plan.sizes.cache_size,
-        describe(plan, names),
+        describe(plan, {index: f"{index}: {name_of(devices[index])}" for index in in_use}),
     )
     if size := plan.sizes.window_cache_size:
         logger.info("The sliding-window layers hold {} tokens (model.window_cache_size).", size)

@@ -23,7 +23,9 @@ from backends.exl2.memory.footprint import (
     with_tower,
 )
 from backends.exl2.memory.plan import MemoryFootprint, Plan, round_up
+from backends.exl2.memory.tensor_plan import TensorPlacer, division_in
 from backends.exl2.spec.model import ModelSpec
+from backends.exl2.spec.shards import Division
 from backends.exl2.vision.spec import TowerSpec, find_tower
 from common.protocol.loading import DEFAULT_BATCH_SIZE, LoadOptions
 
@@ -41,6 +43,7 @@ class ModelPlacement(NamedTuple):
 
     model: ModelSpec
     parts: list[StagePlacement]
+    division: Division | None = None  # in a tensor split, whose stages all have every layer
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,10 +97,15 @@ def plan_load(
         device = devices[index]
         return with_tower(footprint_on(index), tower.size(device), tower.peak(device, chunk_size))
 
+    def tensor_placer_for(indices: list[int]) -> TensorPlacer | None:
+        if not options.tensor_parallel:
+            return None
+        return TensorPlacer.of(models[0], {index: kernels_on(index)[0] for index in indices})
+
     tower = find_tower(options, models[0].shape, reader)
     needed_on = seeing_on if tower and options.vision else footprint_on
     wished_on = seeing_on if tower and options.vision is None else None
-    plan = plan_for(devices, needed_on, options, context, free_bytes, wished_on)
+    plan = plan_for(devices, needed_on, options, context, free_bytes, wished_on, tensor_placer_for)
     sees = plan.shares[0].device.footprint.encoding > 0
     if wished_on and not sees:
         logger.info("The vision tower is left out, or the cache would shrink (see model.vision).")
@@ -114,7 +122,8 @@ def plan_load(
         draft = ModelPlacement(
             models[1], [StagePlacement(kernels, range(models[1].shape.layers), True)]
         )
-    main, is_idle = ModelPlacement(models[0], parts), tower is not None and not sees
+    main = ModelPlacement(models[0], parts, division_in(plan))
+    is_idle = tower is not None and not sees
     return LoadPlan(main, draft, plan, chunk_size, batch_size, tower if sees else None, is_idle)
 
 

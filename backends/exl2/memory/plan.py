@@ -1,7 +1,7 @@
 """Places a model and its cache on devices, by arithmetic alone. Memory is in bytes."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Self
@@ -10,7 +10,7 @@ from backends.engine.scheduling.recurrent_states import states_for
 from backends.exl2.memory.states import state_count
 from backends.exl2.memory.window_cache import window_cache_size
 from common.errors import NoRoomError
-from common.protocol.loading import LoadOptions
+from common.protocol.loading import LoadOptions, Split
 from common.runtime.tables import format_table
 
 SIZE_STEP = 256  # tokens: caches and chunks are multiples of this
@@ -34,6 +34,7 @@ class MemoryFootprint:
     encoding: int = 0  # what a vision tower borrows meanwhile, on the first layer's device
     states: tuple[int, ...] = ()  # each layer's, for one recurrent state
     is_indivisible: bool = False  # all of the model must be on one device
+    tower: int = 0  # of the first layer's size: a vision tower's weights
 
     @property
     def cache_per_token(self) -> int:
@@ -52,6 +53,7 @@ class Device:
     weight_limit: int | None = None  # from gpu_split, which does not count the cache
     headroom: int = 0  # left free by the sizes that we choose; the reserve counts towards it
     is_shared: bool = False  # those sizes also leave other models as much as the cache takes
+    bandwidth: float = 1.0  # of its memory, by which a split compares the devices' speeds
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,9 @@ class Share:
     weights: int
     cache: int
     working: int
+    # In a tensor split: how much it has of each layer, as a `Division` counts.
+    bundles: int = 0
+    blocks: int = 0
 
     @classmethod
     def of(cls, device: Device, layers: range, has_head: bool, sizes: "Sizes") -> Self:
@@ -99,11 +104,14 @@ class Share:
         left_free = self.device.headroom + self.device.is_shared * self.cache
         return min(self.spare(), self.device.free - left_free - self.needed)
 
+    def room(self, headroom: bool = False) -> int:
+        """How many more bytes of weights it could hold, if need be leaving the `headroom`."""
+        spare, limit = self.beyond_headroom if headroom else self.spare(), self.device.weight_limit
+        return spare if limit is None else min(spare, limit - self.weights)
+
     @property
     def fits(self) -> bool:
-        limit = self.device.weight_limit
-        within_limit = limit is None or self.weights <= limit
-        return within_limit and self.spare() >= 0
+        return self.room() >= 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +133,10 @@ class Plan:
     shrunk: bool  # the context is shorter than the model's own, for want of memory
 
     @property
+    def split(self) -> Split:
+        return "tensor" if self.shares[0].blocks else "layer" if self.shares[1:] else "none"
+
+    @property
     def is_cramped(self) -> bool:
         """Whether want of memory has left too short a context to be of much use."""
         return self.shrunk and self.sizes.max_seq_len < _USEFUL_CACHE
@@ -136,6 +148,10 @@ class Plan:
             max(share.beyond_headroom, 0) // share.device.footprint.working_per_chunk_token
             for share in self.shares
         )
+
+
+# Gives each device's share at some sizes, with or without its headroom; or None if they do not fit.
+Placer = Callable[[Sequence[Device], Sizes, bool], list[Share] | None]
 
 
 def round_up(tokens: int) -> int:
@@ -166,7 +182,7 @@ def place(devices: Sequence[Device], sizes: Sizes, headroom: bool = False) -> li
     """Shares out the layers, or gives None. It fills devices in turn: each costs a hand-over."""
 
     def fits(share: Share) -> bool:
-        return share.fits and (not headroom or share.beyond_headroom >= 0)
+        return share.room(headroom) >= 0
 
     shares: list[Share] = []
     start, end = 0, len(devices[0].footprint.layers)
@@ -184,7 +200,9 @@ def place(devices: Sequence[Device], sizes: Sizes, headroom: bool = False) -> li
     return None
 
 
-def make_plan(devices: Sequence[Device], options: LoadOptions, native_context: int) -> Plan:
+def make_plan(
+    devices: Sequence[Device], options: LoadOptions, native_context: int, place: Placer = place
+) -> Plan:
     """Plans the sizes that were set, or raises NoRoomError. The rest are the largest that fit,
     and leave each device its headroom."""
     context = options.max_seq_len or native_context
@@ -213,7 +231,7 @@ def make_plan(devices: Sequence[Device], options: LoadOptions, native_context: i
         raise NoRoomError(_refusal(devices, sizes(smallest), most, options))
     if we_choose := smallest < largest:
         size = min(most, max(largest_fit(headroom=True), smallest, _USEFUL_CACHE))
-    shares = place(devices, sizes(size), headroom=we_choose) or place(devices, sizes(size))
+    shares = place(devices, sizes(size), we_choose) or place(devices, sizes(size), False)
     assert shares  # no more than the most that fits
     return Plan(sizes(size), shares, size < context and not isinstance(options.cache_size, int))
 
@@ -248,8 +266,13 @@ def _refusal(devices: Sequence[Device], sizes: Sizes, most: int, options: LoadOp
 def describe(plan: Plan, names: Mapping[int, str]) -> str:
     """The plan as a table."""
     rows = [["Device", "Layers", "Weights", "Cache", "Working", "Left free"]]
+    bundles, blocks = sum(it.bundles for it in plan.shares), sum(it.blocks for it in plan.shares)
     for share in plan.shares:
         layers = [f"{share.layers[0]}-{share.layers[-1]}"] if share.layers else []
+        if blocks:
+            layers = [
+                f"{share.bundles / bundles:.0%} of attention, {share.blocks / blocks:.0%} of MLPs"
+            ]
         memory = share.weights, share.cache, share.working, share.device.free - share.needed
         name, held = names[share.device.index], " + ".join(layers + ["head"] * share.has_head)
         rows.append([name, held, *map(gib, memory)])

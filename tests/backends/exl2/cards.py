@@ -7,10 +7,16 @@ import torch
 from backends.exl2.memory.plan import GIB
 
 
-def card(name="GeForce RTX 3090", arch=86, free_gib=23.5, is_integrated=False):
+def card(name="GeForce RTX 3090", arch=86, free_gib=23.5, is_integrated=False, gb_per_s=936):
     major, minor = divmod(arch, 10)
     return SimpleNamespace(
-        name=name, major=major, minor=minor, free=int(free_gib * GIB), is_integrated=is_integrated
+        name=name,
+        major=major,
+        minor=minor,
+        free=int(free_gib * GIB),
+        is_integrated=is_integrated,
+        memory_clock_rate=gb_per_s * 1e6 / 96,
+        memory_bus_width=384,
     )
 
 

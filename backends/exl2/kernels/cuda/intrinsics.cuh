@@ -163,6 +163,23 @@ INLINE void wait_for_input() {
 #endif
 }
 
+// A flag in host memory, for another GPU: what was written before it is raised, is seen after.
+INLINE void store_release(u32* flag, u32 value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" :: "l"(flag), "r"(value) : "memory");
+}
+
+INLINE u32 load_acquire(const u32* flag) {
+  u32 value;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
+  return value;
+}
+
+INLINE unsigned long long nanoseconds() {
+  unsigned long long time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 // Makes a kernel take that many, however few it needs. The instruction only has to be there.
 INLINE void claim_128_registers(bool never) {
 #if __CUDA_ARCH__ == 900

@@ -23,6 +23,7 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 #define INLINE inline
 #define CALLED __attribute__((noinline)) static  // inlined, it would take seconds to compile
 #define KERNEL(...) static void
+#define assert(condition) if (!(condition)) _longjmp(emulator::scheduler, 1)
 #define __device__
 #define __grid_constant__
 #define __shared__ static
@@ -137,6 +138,7 @@ inline void __threadfence() {}
 inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
 template <typename T> T __ldg(const T* address) { return *address; }
 template <typename T> T __ldcg(const T* address) { return *address; }
+template <typename T> T __ldcv(const T* address) { return *address; }
 template <typename T> T __shfl_sync(u32, T value, int lane) { return emulator::share(value)[lane & 31]; }
 template <typename T> T __shfl_xor_sync(u32 mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
@@ -204,6 +206,12 @@ inline void prefetch(const void* address, u32 bytes) {
 inline void warp_prefetch(const void* address, u32 bytes) { prefetch(address, bytes); }
 inline void begin_overlap() {}
 inline void wait_for_input() {}
+inline void store_release(u32* flag, u32 value) { *flag = value; }
+inline u32 load_acquire(const u32* flag) { return *flag; }
+inline unsigned long long nanoseconds() {  // a millisecond passes at each look
+  static unsigned long long now;
+  return now += 1000000;
+}
 inline void claim_128_registers(bool) {}
 
 constexpr int PANEL = 128 * 64;
