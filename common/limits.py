@@ -44,6 +44,6 @@ REWOUND_A_TOKEN = 16  # on top of that, for each token that stays
 
 MOST_OPTIONS = 10_000  # texts to choose among
 LONGEST_GRAMMAR = 2_000_000  # characters
-GRAMMAR_SECONDS = 5.0
+GRAMMAR_SECONDS = 5.0  # of CPU time
 MILLISECONDS_A_TOOL = 25  # on top of that; an ordinary tool takes about 4
 TEMPLATE_SECONDS = 5.0  # of the thread's own CPU time, so that a busy server refuses no more

@@ -1,6 +1,7 @@
 """Checks grammars in subprocesses, which exit when their time is up.
 
-A small grammar can take minutes to compile, in native code that no thread can interrupt.
+A small grammar can take minutes to compile, in native code that no thread can interrupt. The time
+that counts is the processor's, so that a busy server refuses no more grammars than an idle one.
 """
 
 import atexit
@@ -15,7 +16,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache, wraps
@@ -32,6 +33,8 @@ T = TypeVar("T")
 _MOST_PROCESSES = 4
 _START_SECONDS = 60
 _LONGEST_CACHED = 50_000  # characters of a schema, of which a cache keeps a copy
+_CPU_TIMER = getattr(signal, "ITIMER_PROF", None)
+_TIMED_OUT = -getattr(signal, "SIGPROF", -1)  # the status of a process that _exit_after has ended
 
 
 class UncheckedGrammar(RequestError):
@@ -42,16 +45,19 @@ class UncheckedGrammar(RequestError):
 class _Allowance:
     field: str
     seconds: float
-    deadline: float
+    deadline: float  # in this thread's CPU time; what its checkers use brings it forward
 
     def left(self) -> float:
-        if (seconds := self.deadline - time.monotonic()) <= 0:
-            raise UncheckedGrammar(
-                f"{self.field} cannot be enforced: it takes more than {self.seconds:g} s to "
-                "check. Make it smaller, or less ambiguous.",
-                self.field,
-            )
+        if (seconds := self.deadline - time.thread_time()) <= 0:
+            raise self.refusal()
         return seconds
+
+    def refusal(self) -> UncheckedGrammar:
+        return UncheckedGrammar(
+            f"{self.field} cannot be enforced: it takes more than {self.seconds:g} s to "
+            "check. Make it smaller, or less ambiguous.",
+            self.field,
+        )
 
 
 _allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None)
@@ -74,7 +80,7 @@ def time_limit(field: str, extra_seconds: float = 0) -> Iterator[_Allowance]:
     """Limits the time of the grammar checks in the block. All checks inside the outermost such
     block share GRAMMAR_SECONDS and its `extra_seconds`."""
     seconds = GRAMMAR_SECONDS + extra_seconds
-    allowance = _allowance.get() or _Allowance(field, seconds, time.monotonic() + seconds)
+    allowance = _allowance.get() or _Allowance(field, seconds, time.thread_time() + seconds)
     token = _allowance.set(allowance)
     try:
         yield allowance
@@ -113,16 +119,17 @@ def run_check(field: str, check: Callable[..., T], *arguments: object) -> T:
     """
     if _is_trusted.get():
         return check(*arguments)
-    with time_limit(field) as allowance:
-        asked = time.monotonic()
-        with _free_checker() as checker:
-            allowance.deadline += time.monotonic() - asked  # the wait is not this grammar's fault
-            try:
-                outcome: T | Exception = checker.ask(allowance.left(), check, arguments)
-            except (EOFError, OSError, pickle.UnpicklingError):
-                allowance.left()
-                message = f"{field} cannot be enforced: its check crashed, or ran out of memory."
-                raise UncheckedGrammar(message, field) from None
+    outcome: T | Exception
+    with time_limit(field) as allowance, _free_checker() as checker:
+        try:
+            outcome, seconds_used = checker.ask(allowance.left(), check, arguments)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            checker.close()
+            if checker.process.returncode == _TIMED_OUT:
+                raise allowance.refusal() from None
+            message = f"{field} cannot be enforced: its check crashed, or ran out of memory."
+            raise UncheckedGrammar(message, field) from None
+        allowance.deadline -= seconds_used
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
@@ -187,15 +194,28 @@ def _close_idle() -> None:
 def _serve() -> None:
     """The subprocess's loop: runs checks until stdin closes, as it does however the server ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Windows has no sessions
-    with suppress(EOFError, OSError), open(os.devnull, "w") as nowhere:  # noqa: PTH123
+    with suppress(EOFError, OSError):
         while True:
             seconds, check, arguments = pickle.load(sys.stdin.buffer)
-            # Its watchdog needs no GIL, which the check may hold.
-            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+            start = time.thread_time()
             try:
-                outcome = check(*arguments)
+                with _exit_after(seconds):
+                    outcome = check(*arguments)
             except (RequestError, ValueError) as error:
                 outcome = error
-            faulthandler.cancel_dump_traceback_later()
-            pickle.dump(outcome, sys.stdout.buffer)
+            pickle.dump((outcome, time.thread_time() - start), sys.stdout.buffer)
             sys.stdout.buffer.flush()
+
+
+@contextmanager
+def _exit_after(seconds: float) -> Iterator[None]:
+    """Ends this process if the block takes longer. It needs no GIL, which a check may hold."""
+    with ExitStack() as stack:
+        if set_timer := getattr(signal, "setitimer", None):
+            set_timer(_CPU_TIMER, seconds)
+            stack.callback(set_timer, _CPU_TIMER, 0)
+        else:  # Windows has no timer for CPU time
+            nowhere = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123
+            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
+            stack.callback(faulthandler.cancel_dump_traceback_later)
+        yield

@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from common.errors import RequestError
 from common.grammar import checks
-from common.grammar.checks import UncheckedGrammar, run_check
+from common.grammar.checks import UncheckedGrammar, run_check, time_limit
 from common.grammar.constraints import regex_grammar, text_grammar
 from common.templating import sandbox
 from common.templating.templates import ChatTemplate
@@ -31,6 +32,17 @@ def test_a_tangled_grammar_is_refused_and_its_process_ends(monkeypatch):
             text_grammar(TANGLED, "mine")
     assert (raised.value.param, checker.is_running()) == ("mine", False)
     assert regex_grammar("a+", "mine").lark == "start: /a+/"
+
+
+@pytest.mark.skipif(psutil.WINDOWS, reason="Windows has no timer for CPU time")
+def test_work_counts_and_waiting_does_not(monkeypatch):
+    monkeypatch.setattr(checks, "GRAMMAR_SECONDS", 0.1)
+    with time_limit("mine") as allowance:
+        time.sleep(0.15)
+        run_check("mine", time.sleep, 0.15)
+        before = allowance.deadline
+        run_check("mine", sum, range(10**5))
+        assert allowance.deadline < before
 
 
 def test_a_crash_refuses_one_grammar_and_an_idle_death_none():
