@@ -44,6 +44,8 @@ class Runner(Protocol):
 class RunnerExecutor:
     """A `Runner` as an `Executor`. `find` gives the sequence that has an id."""
 
+    invariant_rows = 0
+
     def __init__(self, runner: Runner, find: Callable[[int], RequestSequence]) -> None:
         self.sampling = runner.sampling
         self._runner = runner

@@ -82,6 +82,7 @@ class EngineCore:
             info.chunk_size,
             info.max_batch_size,
             info.idle_chunk_size,
+            executor.invariant_rows,
         )
         speculation = speculation or Speculation()
         proposer = DraftProposer(draft, info, tokenizer) if draft else NgramProposer(speculation)

@@ -15,6 +15,8 @@ class Executor(Protocol):
     """Runs steps on devices, and owns their memory. Only `synchronise` waits for a device."""
 
     sampling: SamplingKernels
+    # A prompt's last chunk of up to so many rows gives the same bits, wherever it starts.
+    invariant_rows: int
 
     def overlaps(self, step: SchedulerOutput) -> bool:
         """Whether `execute` would return at once, leaving the host free while the device works."""

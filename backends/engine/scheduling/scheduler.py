@@ -21,9 +21,15 @@ class Scheduler(Generic[SequenceT]):
     """
 
     def __init__(
-        self, kv_cache: KVCacheManager, token_budget: int, max_running: int, idle_budget: int = 0
+        self,
+        kv_cache: KVCacheManager,
+        token_budget: int,
+        max_running: int,
+        idle_budget: int = 0,
+        invariant_rows: int = 0,
     ) -> None:
-        """`idle_budget` applies instead if it is larger and no sequence is decoding."""
+        """`idle_budget` applies instead if it is larger and no sequence is decoding. A chunk of
+        up to `invariant_rows` gives each token the same bits, wherever it is cut."""
         self.kv_cache = kv_cache
         # Those that have pages, oldest first, but with the queue's passers last.
         self.running: list[SequenceT] = []
@@ -33,6 +39,7 @@ class Scheduler(Generic[SequenceT]):
         self._token_budget = token_budget
         self._idle_budget = max(idle_budget, token_budget)
         self._max_running = max_running
+        self._invariant_rows = invariant_rows
 
     def add(self, sequence: SequenceT, partner: SequenceT | None = None) -> None:
         """Queues a sequence, and any partner that it needs beside it. The pool must be large
@@ -63,7 +70,7 @@ class Scheduler(Generic[SequenceT]):
             start = sequence.computed
             if not start < sequence.length <= sequence.limit or sequence in self.kv_cache.restoring:
                 continue
-            wanted = _chunk_end(sequence, budget)
+            wanted = self._chunk_end(sequence, budget)
             if sequence.images:
                 coming.update(next_page(sequence))  # its other choices wait too, and share it
                 if (wanted := readable_end(sequence, wanted, encoded)) == start:
@@ -74,9 +81,7 @@ class Scheduler(Generic[SequenceT]):
                 if (budget := budget - (end - start)) <= 0:
                     break
         # A later sequence may have preempted one that had its chunk already.
-        scheduled = [entry for entry in starts.items() if entry[0].has_pages]
-        scheduled.sort(key=lambda entry: entry[0].computed - entry[1] > PAGE_SIZE)
-        return snapshot(scheduled)
+        return snapshot([entry for entry in starts.items() if entry[0].has_pages])
 
     def sequence_of(self, chunk: Chunk) -> SequenceT | None:
         """The chunk's sequence, or None if that has since been removed or rewritten."""
@@ -133,6 +138,7 @@ class Scheduler(Generic[SequenceT]):
                 sequence.tokens.append(token)
             case Rewrite(tokens, limit, images):
                 sequence.tokens, sequence.limit, sequence.images = array("i", tokens), limit, images
+                sequence.prompt_length = min(sequence.prompt_length, len(sequence.tokens))
                 self._restart(sequence)
 
     def preempt_newest(self) -> None:
@@ -222,6 +228,14 @@ class Scheduler(Generic[SequenceT]):
                 sequence.restored = Counter()
         return True
 
+    def _chunk_end(self, sequence: SequenceT, budget: int) -> int:
+        """After its cache hit, a repeat of the request computes only the prompt's last page. That
+        is a chunk of its own here too, unless a longer one would give the same logits."""
+        start, length = sequence.computed, sequence.length
+        last_page = (length - 1) // PAGE_SIZE * PAGE_SIZE
+        reaches_end = start >= last_page or length - start <= min(budget, self._invariant_rows)
+        return min(length if reaches_end else last_page, start + budget)
+
     def _make_room(self, sequence: SequenceT, wanted: int) -> int | None:
         """Where its chunk can end, at most at `wanted`. The last sequences are preempted until it
         can compute something, and the result is None if it has gone itself."""
@@ -247,11 +261,3 @@ class Scheduler(Generic[SequenceT]):
 
 def _is_reading(sequence: Sequence) -> bool:
     return sequence.length - sequence.computed > PAGE_SIZE
-
-
-def _chunk_end(sequence: Sequence, budget: int) -> int:
-    # A prompt's last page is always a chunk of its own. That is what a repeat of the request
-    # computes after its cache hit, so both do the same arithmetic and get the same logits.
-    start, length = sequence.computed, sequence.length
-    last_page = (length - 1) // PAGE_SIZE * PAGE_SIZE
-    return min(last_page if start < last_page else length, start + budget)

@@ -71,6 +71,7 @@ class Sequence:
         self.id = next(_IDS)
         self.adapter = adapter
         self.tokens = array("i", tokens)
+        self.prompt_length = len(self.tokens)  # the tokens after these are its reply
         self.limit = limit  # no token beyond this many needs computing
         self.computed = 0  # tokens that are in the pages, or on their way in a scheduled step
         self.cached: int | None = None  # tokens found in the prefix cache when first admitted

@@ -42,10 +42,17 @@ class Chunk(NamedTuple):
     groups: tuple[GroupPages, ...] = ()
     images: tuple[PlacedImage, ...] = ()  # all its sequence's
     states: ChunkStates | None = None
+    in_prompt: bool = False  # it starts before its sequence's reply
 
     @property
     def size(self) -> int:
         return self.end - self.start
+
+    @property
+    def is_prefill(self) -> bool:
+        """Whether it takes the kernels for prompts, rather than those for replies. They round
+        differently, so a token's own position decides, unless a reply must be computed again."""
+        return self.in_prompt or self.size > PAGE_SIZE
 
 
 class Shift(NamedTuple):
@@ -68,15 +75,20 @@ class Shift(NamedTuple):
 class SchedulerOutput:
     """The work of one step. It is a snapshot that shares nothing, and can be pickled."""
 
-    chunks: tuple[Chunk, ...]  # those of up to a page come first, as the kernels expect
+    chunks: tuple[Chunk, ...]  # in `_kernel_order`
     caches_only: bool = False  # nobody will read the step's hidden states
 
 
 def snapshot(scheduled: Collection[tuple[Sequence, int]]) -> SchedulerOutput:
     """The step that takes each sequence from the given start to its `computed`."""
-    chunks = tuple([_chunk(sequence, start) for sequence, start in scheduled])
+    chunks = tuple(sorted([_chunk(*entry) for entry in scheduled], key=_kernel_order))
     is_read = any(c.last for c in chunks) or any(sequence.unscored for sequence, _ in scheduled)
     return SchedulerOutput(chunks, caches_only=not is_read)
+
+
+def _kernel_order(chunk: Chunk) -> tuple[bool, bool]:
+    """Replies come first, then the chunks that may hold a prompt's last page, and then the rest."""
+    return chunk.is_prefill, not chunk.last and chunk.size > PAGE_SIZE
 
 
 def _chunk(sequence: Sequence, start: int) -> Chunk:
@@ -86,8 +98,10 @@ def _chunk(sequence: Sequence, start: int) -> Chunk:
         ids.append(pending_id(sequence.pending_row))
     ids.extend(sequence.draft_tokens)
     count, slot = pages_for(end), sequence.adapter.slot if sequence.adapter else None
-    pages = table.pages[:count]
-    chunk = Chunk(sequence.id, start, end, ids, pages, last, slot, (), sequence.images)
+    pages, in_prompt = table.pages[:count], start < sequence.prompt_length
+    chunk = Chunk(
+        sequence.id, start, end, ids, pages, last, slot, (), sequence.images, None, in_prompt
+    )
     for own in table.groups:
         chunk = _with_group(chunk, own)
     return chunk

@@ -43,7 +43,8 @@ class DraftPlanner:
     def extend(self, step: SchedulerOutput, plan: dict[Request, int]) -> SchedulerOutput:
         """The step with the planned draft tokens added. Every token so far must be known."""
         scheduler, proposer = self._scheduler, self._proposer
-        decoding = (scheduler.sequence_of(c) for c in step.chunks if c.last and c.size == 1)
+        replies = (c for c in step.chunks if c.last and c.size == 1 and not c.is_prefill)
+        decoding = map(scheduler.sequence_of, replies)
         rooms = {
             sequence.request: room
             for sequence in decoding

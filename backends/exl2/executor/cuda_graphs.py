@@ -1,21 +1,47 @@
-"""A stage's short steps as CUDA graphs, one for each padded number of rows."""
+"""A stage's short steps as CUDA graphs: for each padded number of rows, with prompts or not."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from backends.exl2.kernels.batch import PLAIN, Batch, BatchLayout, pack
+from backends.engine.scheduling.step import Chunk
+from backends.exl2.kernels.batch import PLAIN, Batch, BatchLayout, count_prefills, pack
 from backends.exl2.kernels.batch_images import BatchImages
+from backends.exl2.kernels.cuda.product import MOST_PACKED_TOKENS
 from backends.exl2.kernels.tiles import TILE_ROWS, most_tiles
 from backends.exl2.model.decoder import Stage
 
 # Matrix kernels work on 8 tokens at a time, so finer steps would gain nothing.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+# Steps with prompts have graphs as far as the products keep one order of sums.
+PREFILL_ROWS = (8, 16, 32, 48, 64, 96, *range(128, MOST_PACKED_TOKENS + 1, 64))
+_MOST_PREFILLS = 16  # in a graph, whose attention launches idle blocks for those that are missing
 
-_Graphs = dict[int, tuple[torch.cuda.CUDAGraph, Tensor]]  # by rows, with where the result lands
+
+class GraphShape(NamedTuple):
+    """The steps that one graph can run: those with at most so many rows, and chunks of prompts."""
+
+    rows: int
+    prefills: int
+
+
+_Graphs = dict[GraphShape, tuple[torch.cuda.CUDAGraph, Tensor]]  # with where the result lands
+
+
+def graph_shapes() -> list[GraphShape]:
+    """The graphs that each stage has, in the order in which a step prefers them."""
+    for_replies = [GraphShape(rows, 0) for rows in GRAPH_ROWS]
+    return for_replies + [GraphShape(rows, _MOST_PREFILLS) for rows in PREFILL_ROWS]
+
+
+def shape_for(chunks: Sequence[Chunk], shapes: Sequence[GraphShape]) -> GraphShape | None:
+    """The first of the graphs that can run these chunks, if any can."""
+    rows, prefills = sum(chunk.size for chunk in chunks), count_prefills(chunks)
+    return next((own for own in shapes if rows <= own.rows and prefills <= own.prefills), None)
 
 
 class StageGraphs:
@@ -36,11 +62,12 @@ class StageGraphs:
         self._incoming = incoming
         self._spare_page = spare_page
         self._layout = layout
-        padding, _ = pack([], GRAPH_ROWS[-1], spare_page, layout)
+        most_rows = max(graph_shapes()).rows
+        padding, _ = pack([], most_rows, spare_page, layout)
         room = len(padding) + listed_pages * (1 + len(layout.group_spares))
         self._packed = incoming.new_zeros(room, dtype=torch.int32)
-        self._tiles = self._packed.new_full((GRAPH_ROWS[-1], 1 + TILE_ROWS), -1)
-        self._rope_positions = self._packed.new_zeros(GRAPH_ROWS[-1], mrope_pairs)
+        self._tiles = self._packed.new_full((most_rows, 1 + TILE_ROWS), -1)
+        self._rope_positions = self._packed.new_zeros(most_rows, mrope_pairs)
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream(incoming.device)
         self._plain = self._capture(lambda rows: stage)
@@ -57,26 +84,30 @@ class StageGraphs:
         incoming: Tensor,
         tiles: Tensor | None = None,
         rope_positions: Tensor | None = None,
+        prefills: int = 0,
     ) -> Tensor:
-        """Runs the graph for `rows`, one of GRAPH_ROWS. Its result is valid until the next."""
+        """Runs the graph of that `GraphShape`. Its result is valid until the next."""
         self._packed[: len(packed)].copy_(packed, non_blocking=True)
         self._incoming[: len(incoming)].copy_(incoming, non_blocking=True)
         if tiles is not None:
             self._tiles[: len(tiles)].copy_(tiles, non_blocking=True)
         if rope_positions is not None:
             self._rope_positions[:rows].copy_(rope_positions, non_blocking=True)
-        graph, result = (self._plain if tiles is None else self._adapted)[rows]
+        graph, result = (self._plain if tiles is None else self._adapted)[
+            GraphShape(rows, prefills)
+        ]
         graph.replay()
         return result
 
     def _capture(self, stage_for: Callable[[int], Stage]) -> _Graphs:
         graphs = {}
         # Largest first, so that the others fit in the memory that it leaves in the pool.
-        for rows in reversed(GRAPH_ROWS):
+        for shape in sorted(graph_shapes(), reverse=True):
+            rows, prefills = shape
             stage, incoming = stage_for(rows), self._incoming[:rows]
             padding, _ = pack([], rows, self._spare_page, self._layout)
             self._packed[: len(padding)].copy_(torch.from_numpy(padding))
-            batch = Batch.unpack(self._packed, rows, (), self._layout)
+            batch = Batch.unpack(self._packed, rows, (), self._layout, prefills)
             if self._rope_positions.numel():
                 batch = batch.with_images(BatchImages(rope_positions=self._rope_positions[:rows]))
             stage.forward(incoming, batch)  # loads the kernels, which a capture may not
@@ -84,7 +115,7 @@ class StageGraphs:
             # In torch's default mode, a page that another thread copies meanwhile would spoil it.
             capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
             with _collector_paused(), capture:
-                graphs[rows] = graph, stage.forward(incoming, batch)
+                graphs[shape] = graph, stage.forward(incoming, batch)
         return graphs
 
 

@@ -1,6 +1,5 @@
 """Runs steps on the decoder: short ones from CUDA graphs, long ones launch by launch."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,8 +13,8 @@ from backends.engine.tiers.mover import PageMover
 from backends.engine.transfer import staged
 from backends.exl2.config.architecture import Architecture
 from backends.exl2.executor.context_shift import shift_caches
-from backends.exl2.executor.cuda_graphs import GRAPH_ROWS, StageGraphs
-from backends.exl2.kernels.batch import Batch, BatchLayout, pack
+from backends.exl2.executor.cuda_graphs import GraphShape, StageGraphs, graph_shapes, shape_for
+from backends.exl2.kernels.batch import Batch, BatchLayout, count_prefills, pack
 from backends.exl2.kernels.devices import copies_arrive, on_device
 from backends.exl2.kernels.tiles import most_tiles, tile
 from backends.exl2.lora.store import AdapterStore
@@ -23,9 +22,6 @@ from backends.exl2.model.decoder import Stage
 from backends.exl2.vision.step_images import StepImages, Vision, images_in
 from common.protocol.loading import ModelInfo
 
-# In a graph each row reads its context for itself. Beyond this many cached tokens, sharing those
-# reads among a chunk's rows gains more than launching kernels one by one costs.
-_MOST_REPEATED_READS = 1 << 19
 _TEXT = StepImages()
 
 
@@ -53,18 +49,19 @@ class ModelRunner:
         self._through_host = not all(map(copies_arrive, ring, ring[1:] + ring[:1]))
         if self._through_host:
             logger.warning("Copies between these GPUs lose data, so they go through host memory.")
-        self._graphs: list[StageGraphs] = []
-        if all(stage.capturable for stage in stages):
-            self._graphs = [self._capture(stage, info, hidden) for stage in stages]
+        self._shapes = graph_shapes() if all(stage.capturable for stage in stages) else []
+        self._graphs = [self._capture(stage, info, hidden) for stage in stages if self._shapes]
+        # Recurrent layers may round by where their chunk starts.
+        prefill_rows = [own.rows for own in self._shapes if own.prefills and not info.states]
+        self.invariant_rows = max(prefill_rows, default=0)
 
     def _capture(self, stage: Stage, info: ModelInfo, hidden: int) -> StageGraphs:
-        device = stage.ops.device
+        device, rows = stage.ops.device, max(self._shapes).rows
         if stage.embedding is None:
-            incoming = torch.zeros(GRAPH_ROWS[-1], hidden, device=device)
+            incoming = torch.zeros(rows, hidden, device=device)
         else:
-            rows = max(info.max_batch_size, GRAPH_ROWS[-1])
-            incoming = torch.zeros(rows, dtype=torch.int32, device=device)
-        chunks = min(max(info.max_batch_size, 2), GRAPH_ROWS[-1])  # CFG always gets two
+            incoming = torch.zeros(max(info.max_batch_size, rows), dtype=torch.int32, device=device)
+        chunks = min(max(info.max_batch_size, 2), rows)  # CFG always gets two
         listed_pages = chunks * pages_for(info.max_seq_len)
         pairs = len(self.vision.rope_axes) if self.vision else 0
         with on_device(device):
@@ -76,21 +73,22 @@ class ModelRunner:
         self.adapters = AdapterStore(self.stages, shape, slots, room, capture)
 
     def overlaps(self, step: SchedulerOutput) -> bool:
+        return self._graph_for(step) is not None
+
+    def _graph_for(self, step: SchedulerOutput) -> GraphShape | None:
         if self.vision and any(map(images_in, step.chunks)):
-            return False  # a graph takes only tokens
-        reads = sum(chunk.size * chunk.end for chunk in step.chunks if chunk.size > PAGE_SIZE)
-        rows = sum(chunk.size for chunk in step.chunks)
-        return bool(self._graphs) and rows <= GRAPH_ROWS[-1] and reads <= _MOST_REPEATED_READS
+            return None  # a graph takes only tokens
+        return shape_for(step.chunks, self._shapes)
 
     def execute(self, step: SchedulerOutput, sampled: Tensor | None) -> Tensor:
-        chunks, replayed = step.chunks, self.overlaps(step)
+        chunks, graph = step.chunks, self._graph_for(step)
         rows = sum(chunk.size for chunk in chunks)
-        padded = GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)] if replayed else rows
+        padded = graph.rows if graph else rows
         array, spans = pack(chunks, padded, self._spare_page, self._layout)
         packed = staged(array, self._last_device)
         tiles = None
         if self.adapters and any(chunk.adapter_slot is not None for chunk in chunks):
-            count = most_tiles(padded, self.adapters.slots) if replayed else 0
+            count = most_tiles(padded, self.adapters.slots) if graph else 0
             tiles = staged(tile(chunks, count), self._last_device)
         images = self.vision.for_step(chunks, padded, self._last_device) if self.vision else _TEXT
         flowing = self._none_sampled if sampled is None else sampled
@@ -98,14 +96,16 @@ class ModelRunner:
             device = stage.ops.device
             flowing = flowing.cpu() if self._through_host else flowing
             with on_device(device):
-                if replayed:
+                if graph:
                     graphs = self._graphs[index]
-                    flowing = graphs.replay(padded, packed, flowing, tiles, images.rope_positions)
+                    flowing = graphs.replay(
+                        padded, packed, flowing, tiles, images.rope_positions, graph.prefills
+                    )
                 else:
                     if self.adapters and tiles is not None:
                         stage = self.adapters.adapted(index, tiles.to(device, non_blocking=True))
                     here = packed.to(device, non_blocking=True)
-                    batch = Batch.unpack(here, rows, spans, self._layout)
+                    batch = Batch.unpack(here, rows, spans, self._layout, count_prefills(chunks))
                     if self.vision:
                         first_layer = sum(len(earlier.layers) for earlier in self.stages[:index])
                         batch = batch.with_images(images.on(device, first_layer))

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, dropwhile
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,16 @@ class Span(NamedTuple):
     rows: slice
     length: int
     page_start: int
+
+
+class Prefills(NamedTuple):
+    """Where a step's chunks of prompts lie. They follow its replies, and any padding is one more.
+
+    A kernel reads this on the device, so one CUDA graph serves every such step of its size.
+    """
+
+    bounds: Tensor  # the first row of each, and then the step's number of rows
+    most: int  # how many there can be
 
 
 class BatchLayout(NamedTuple):
@@ -47,6 +58,7 @@ class Batch:
     groups: tuple["Batch", ...] = ()  # the same rows, with their pages in each `CacheGroup`
     images: BatchImages = BatchImages()  # noqa: RUF009 (it is immutable)
     states: StateRows | None = None  # if the model has recurrent layers
+    prefills: Prefills | None = None  # without them, all rows are treated as replies
 
     @classmethod
     def unpack(
@@ -55,15 +67,21 @@ class Batch:
         rows: int,
         spans: tuple[Span, ...] = (),
         layout: BatchLayout = PLAIN,
+        most_prefills: int | None = None,
     ) -> "Batch":
-        """Views what `pack` made."""
+        """Views what `pack` made. `most_prefills` is at least its chunks' `count_prefills`, and
+        by default allows for every span."""
         states, packed = StateRows.split_off(packed, rows) if layout.recurrent else (None, packed)
+        bounds, packed = packed[: rows + 1], packed[rows + 1 :]
         columns = 3 + len(layout.group_spares)
         ids, positions, *page_starts = packed[: columns * rows].view(columns, rows)
         pages, chunks = packed[columns * rows :], len(spans) // len(page_starts)
+        most = chunks if most_prefills is None else most_prefills
+        prefills = Prefills(bounds, most + 1) if most else None
+        by_pool = (spans[pool * chunks : (pool + 1) * chunks] for pool in range(len(page_starts)))
         main, *others = (
-            cls(ids, positions, starts, pages, spans[pool * chunks : (pool + 1) * chunks])
-            for pool, starts in enumerate(page_starts)
+            cls(ids, positions, starts, pages, own, prefills=prefills)
+            for starts, own in zip(page_starts, by_pool, strict=True)
         )
         return replace(main, groups=tuple(others), states=states)
 
@@ -85,6 +103,11 @@ class Batch:
         """Every slot of every listed page."""
         offsets = torch.arange(PAGE_SIZE, dtype=torch.int32, device=self.pages.device)
         return (self.pages[:, None] * PAGE_SIZE + offsets).flatten()
+
+
+def count_prefills(chunks: Sequence[Chunk]) -> int:
+    """How many of the chunks take the kernels for prompts: all from the first that needs them."""
+    return len([*dropwhile(lambda chunk: not chunk.is_prefill, chunks)])
 
 
 def pack(
@@ -115,7 +138,15 @@ def pack(
             pages += own
         page_starts.extend([len(pages)] * len(padding))
         pages.append(spare)
-    packed = ids + padding + positions + padding + page_starts + pages
+    packed = _bounds(chunks, rows) + ids + padding + positions + padding + page_starts + pages
     if layout.recurrent:
         packed = StateRows.pack(chunks, rows) + packed
     return np.frombuffer(packed, np.int32), tuple(spans)
+
+
+def _bounds(chunks: Sequence[Chunk], rows: int) -> "array[int]":
+    """`Prefills.bounds`, with the last repeated to make one more than there are rows."""
+    bounds = array("i")
+    if count := count_prefills(chunks):
+        bounds.extend([*accumulate((chunk.size for chunk in chunks), initial=0)][-1 - count :])
+    return bounds + array("i", [rows]) * (rows + 1 - len(bounds))

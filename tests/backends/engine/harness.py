@@ -40,6 +40,7 @@ class ScriptedRunner:
     """
 
     sampling = SamplingKernels()
+    invariant_rows = 0
 
     def __init__(self, overlapping, poison=None, noise=0):
         """With `noise`, it is a draft that is only like the model."""

@@ -1,7 +1,8 @@
-// Paged causal attention for a long chunk of one context, in the manner of FlashAttention 2.
+// Paged causal attention for a step's chunks of prompts, in the manner of FlashAttention 2.
 //
 // Each of a block's four warps has ROW_TILES tiles of 16 rows. Keys and values pass through shared
-// memory KEYS at a time, each arriving while the other is in use.
+// memory KEYS at a time, each arriving while the other is in use. Those runs start at multiples of
+// KEYS, so a token's result is the same wherever its chunk was cut.
 #include <cache.cuh>
 #include <softmax.cuh>
 
@@ -22,14 +23,16 @@ INLINE void copy_vector(u16* shared, const u16* vector) {
 
 KERNEL(THREADS)
 attend_chunk(const u16* queries, int query_stride, int tokens, const char* keys, const char* values,
-             const int* pages, int length, int window, float scale, float cap, const float* sinks,
-             u16* out) {
+             const int* bounds, const int* positions, const int* page_starts, const int* all_pages,
+             int window, float scale, float cap, const float* sinks, u16* out) {
   begin_overlap();
   DYNAMIC_SHARED(u16, shared_queries);
   u16* shared_keys = shared_queries + ROWS * PITCH;
   u16* shared_values = shared_keys + KEYS * PITCH;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, kv_head = blockIdx.x;
-  const ChunkRows<ROWS> rows(tokens, length);
+  const ChunkRows<ROWS> rows(bounds, tokens, positions);
+  if (!rows.exist()) return wait_for_input();
+  const int* pages = all_pages + page_starts[rows.token(0)];
   const int earliest = rows.position(0), latest = rows.position(ROWS - 1);
   const int first_key = max(earliest + 1 - window, 0) / KEYS * KEYS;
 
@@ -38,7 +41,7 @@ attend_chunk(const u16* queries, int query_stride, int tokens, const char* keys,
   const auto find_slots = [&](int first) {
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++)
-      slots[i] = slot_of(pages, min(first + i * 16 + (int)threadIdx.x / 8, length - 1));
+      slots[i] = slot_of(pages, min(first + i * 16 + (int)threadIdx.x / 8, latest));
   };
   const auto fetch = [&](u16* shared, const char* cache) {
     shared += threadIdx.x / 8 * PITCH;

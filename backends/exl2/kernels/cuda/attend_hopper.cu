@@ -10,13 +10,15 @@ constexpr int RUN = 2 * PANEL;  // halves, for the keys or the values of one run
 
 KERNEL(THREADS, 1)
 attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys, const u16* values,
-              const int* pages, int length, int window, float scale, float cap, const float* sinks,
-              u16* out) {
+              const int* bounds, const int* positions, const int* page_starts, const int* all_pages,
+              int window, float scale, float cap, const float* sinks, u16* out) {
   begin_overlap();
   DYNAMIC_SHARED(u16, shared);
   u16* const shared_keys = shared + -shared_address(shared) % 1024 / 2;  // two runs of each
   u16* const shared_values = shared_keys + 2 * RUN;
-  const ChunkRows<ROWS> rows(tokens, length);
+  const ChunkRows<ROWS> rows(bounds, tokens, positions);
+  if (!rows.exist()) return wait_for_input();
+  const int* pages = all_pages + page_starts[rows.token(0)];
   const int earliest = rows.position(0), latest = rows.position(ROWS - 1);
   const int first_key = max(earliest + 1 - window, 0) / KEYS * KEYS;
 
@@ -26,7 +28,7 @@ attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys,
   int slots[KEYS / 16];
   const auto find_slots = [&](int first) {
 #pragma unroll
-    for (int i = 0; i < KEYS / 16; i++) slots[i] = slot_of(pages, min(first + i * 16 + key, length - 1));
+    for (int i = 0; i < KEYS / 16; i++) slots[i] = slot_of(pages, min(first + i * 16 + key, latest));
   };
   const auto fetch = [&](u16* run, const u16* cache) {
     run += piece / 8 * PANEL + key * 64 + (piece ^ key) % 8 * 8;

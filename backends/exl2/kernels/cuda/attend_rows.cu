@@ -1,10 +1,9 @@
-// Paged attention in which every row is a query of its own: decoding, and short chunks.
+// Paged attention in which every row is a query of its own: replies, and their draft tokens.
 //
 // A block serves up to eight query heads that share a key-value head, and its WARPS take a page
 // each, straight from global memory into mma operands. A long context is cut into up to MAX_SPLITS
 // parts, and the block that finishes last joins them. The cuts depend on the row's length alone,
 // so its result is the same in any batch.
-// Grid: (blocks that share a row's splits, KV_HEADS * GROUP_TILES, rows).
 #include <cache.cuh>
 
 constexpr int GROUP = HEADS / KV_HEADS, GROUP_TILES = (GROUP + 7) / 8;
@@ -46,25 +45,20 @@ INLINE Joined join(const float* partials, int count, int stride, int dim, Load l
   return all;
 }
 
-KERNEL(THREADS, 1)
-attend_rows(const u16* queries, int query_stride, const char* keys, const char* values,
-            const int* positions,
-            int sees_to,  // a position that earlier rows see up to as well: an image's last
-            const int* page_starts, const int* all_pages, int window,
-            float scale, float cap, const float* sinks, const int* places, u16* out,
-            float* split_results,  // [rows][HEADS][MAX_SPLITS][PARTIAL]
-            int* splits_done) {    // [rows][gridDim.y]; zero before and after
-  begin_overlap();
+// A team of `sharing` blocks serves a row. This block is the one numbered `share` in its team.
+INLINE void attend_row(int row, int team, int sharing, int share, const u16* queries, int query_stride,
+                       const char* keys, const char* values, const int* positions, int sees_to,
+                       const int* page_starts, const int* all_pages, int window, float scale, float cap,
+                       const float* sinks, const int* places, u16* out, float* split_results, int* splits_done) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 / PARTS, g = lane / 4, t = lane % 4;
   const int first_dim = threadIdx.x / 32 % PARTS * VALUE_PIECES * 64;
-  const int row = blockIdx.z, kv_head = blockIdx.y / GROUP_TILES;
-  const int first_head = kv_head * GROUP + blockIdx.y % GROUP_TILES * 8;
+  const int kv_head = blockIdx.x / GROUP_TILES, first_head = kv_head * GROUP + blockIdx.x % GROUP_TILES * 8;
   const int heads = min(TILE_HEADS, (kv_head + 1) * GROUP - first_head);
   const int newest = max(positions[row], sees_to), oldest = max(positions[row] + 1 - window, 0);
   const int* pages = all_pages + page_starts[row];
   const int first_page = oldest / PAGE_SIZE, page_count = newest / PAGE_SIZE + 1 - first_page;
   const int splits = min((page_count + SPLIT_PAGES - 1) / SPLIT_PAGES, MAX_SPLITS);
-  if (blockIdx.x >= splits) return;
+  if (share >= splits) return;
 
   const auto split_start = [&](int split) { return first_page + page_count * split / splits; };
   const auto piece_at = [&](const char* cache, int page, int token, int piece) {
@@ -75,8 +69,8 @@ attend_rows(const u16* queries, int query_stride, const char* keys, const char* 
     const size_t start = vector_offset(pages[index] * PAGE_SIZE + lane % 16, kv_head);
     prefetch((lane < 16 ? keys : values) + start / 16 * 16, (start % 16 + VECTOR_BYTES + 15) / 16 * 16);
   };
-  for (int index = split_start(blockIdx.x) + warp, turn = 0; turn < 2; index += WARPS, turn++)
-    if (index < split_start(blockIdx.x + 1)) prefetch_page(index);
+  for (int index = split_start(share) + warp, turn = 0; turn < 2; index += WARPS, turn++)
+    if (index < split_start(share + 1)) prefetch_page(index);
   const auto write = [&](int head, int dim, const Joined& result) {
     float value[1] = {result.value / with_sink<SINKS>(result.weight, sinks, first_head + head, result.largest)};
     if (QUANTISED) hadamard(value);
@@ -96,9 +90,9 @@ attend_rows(const u16* queries, int query_stride, const char* keys, const char* 
 
   __shared__ float warp_results[TILE_HEADS][WARPS][PARTIAL];
   __shared__ int done_before;
-  float* own_results = split_results + ((size_t)row * HEADS + first_head) * MAX_SPLITS * PARTIAL;
+  float* own_results = split_results + ((size_t)team * HEADS + first_head) * MAX_SPLITS * PARTIAL;
 
-  for (int split = blockIdx.x; split < splits; split += gridDim.x) {
+  for (int split = share; split < splits; split += sharing) {
     float largest = NO_SCORE, weight = 0;  // of head g
     float sums[VALUE_PIECES][4][4] = {};   // V.T @ P.T: two dimensions by heads 2t and 2t + 1
     const int end = split_start(split + 1);
@@ -161,7 +155,7 @@ attend_rows(const u16* queries, int query_stride, const char* keys, const char* 
     }
 
     weight = row_sum(weight);
-    if (split != blockIdx.x) __syncthreads();
+    if (split != share) __syncthreads();
     if (t == 0 && g < heads && !first_dim)
       warp_results[g][warp][LARGEST] = largest, warp_results[g][warp][WEIGHT] = weight;
 #pragma unroll
@@ -187,8 +181,8 @@ attend_rows(const u16* queries, int query_stride, const char* keys, const char* 
   }
   if (splits == 1) return;
 
-  const int blocks = min((int)gridDim.x, splits);
-  int* done = splits_done + row * gridDim.y + blockIdx.y;
+  const int blocks = min(sharing, splits);
+  int* done = splits_done + team * gridDim.x + blockIdx.x;
   if (blocks > 1) __threadfence();
   __syncthreads();
   if (blocks > 1) {
@@ -202,5 +196,28 @@ attend_rows(const u16* queries, int query_stride, const char* keys, const char* 
     const int head = item / HEAD_DIM, dim = item % HEAD_DIM;
     write(head, dim, join<8>(own_results + head * MAX_SPLITS * PARTIAL, splits, PARTIAL, dim,
                              [](const float* p) { return __ldcg(p); }));
+  }
+}
+
+// Grid: (KV_HEADS * GROUP_TILES, any number). Spare blocks make the teams larger, and with too few
+// each block takes several rows in turn.
+KERNEL(THREADS, 1)
+attend_rows(const u16* queries, int query_stride, int rows,
+            const int* replies,  // unless it is null, only so many of the rows are wanted
+            const char* keys, const char* values, const int* positions,
+            int sees_to,  // a position that earlier rows see up to as well: an image's last
+            const int* page_starts, const int* all_pages, int window,
+            float scale, float cap, const float* sinks, const int* places, u16* out,
+            float* split_results,  // [teams][HEADS][MAX_SPLITS][PARTIAL]
+            int* splits_done) {    // [teams][gridDim.x]; zero before and after
+  begin_overlap();
+  if (replies) rows = *replies;
+  if (rows == 0 && blockIdx.y == 0) wait_for_input();
+  const int sharing = min(max((int)gridDim.y / max(rows, 1), 1), MAX_SPLITS), team = blockIdx.y / sharing;
+#pragma unroll 1
+  for (int row = team; row < rows; row += gridDim.y) {
+    if (row != team) __syncthreads();
+    attend_row(row, team, sharing, blockIdx.y % sharing, queries, query_stride, keys, values, positions, sees_to,
+               page_starts, all_pages, window, scale, cap, sinks, places, out, split_results, splits_done);
   }
 }

@@ -6,7 +6,6 @@ from backends.exl2.config.architecture import Architecture
 from backends.exl2.kernels.cuda.launcher import Card
 
 MAX_SPLITS = 32
-MOST_ROWS = 128  # in a launch of attend_rows. It bounds the memory for the results of splits
 _MOST_SUMS = 256  # a row's dimensions whose sums fit in registers, as in both kernels
 
 
@@ -24,7 +23,7 @@ class AttentionTiles(NamedTuple):
     parts: int  # how many warps, or blocks of attend_chunk, share the dimensions of a result
     head_blocks: int
     row_warps: int
-    rows_at_once: int
+    most_teams: int  # of attend_rows. It bounds the memory for the results of splits
     chunk: ChunkTiles | None
 
     @classmethod
@@ -41,4 +40,5 @@ class AttentionTiles(NamedTuple):
             and (shared := (64 * row_tiles + 2 * keys) * (head_dim + 8) * 2) <= card.shared_bytes
         )
         head_blocks = shape.kv_heads * -(-group // 8)
-        return cls(parts, head_blocks, warps, MOST_ROWS // parts, next(fitting, None))
+        most_teams = -(-4 * card.multiprocessors // (head_blocks * parts))
+        return cls(parts, head_blocks, warps, most_teams, next(fitting, None))

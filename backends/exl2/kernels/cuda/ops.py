@@ -6,16 +6,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from backends.engine.scheduling.pages import PAGE_SIZE
 from backends.exl2.config.architecture import Architecture
-from backends.exl2.kernels.batch import Batch, Span
+from backends.exl2.kernels.batch import Batch, Prefills
 from backends.exl2.kernels.cuda import delta_rule
 from backends.exl2.kernels.cuda.adapters import adapt
-from backends.exl2.kernels.cuda.attention_tiles import MAX_SPLITS, MOST_ROWS, AttentionTiles
+from backends.exl2.kernels.cuda.attention_tiles import MAX_SPLITS, AttentionTiles
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
 from backends.exl2.kernels.cuda.sampling import sampling_kernels
 from backends.exl2.kernels.lora_site import LoraSite
 from backends.exl2.kernels.matrices import KernelUnavailable
+from backends.exl2.kernels.tiles import most_tiles
 from backends.exl2.kernels.torch_ops import TorchOps
 from backends.exl2.spec.parameters import Attention, Norm, Recurrence, Update
 
@@ -53,13 +53,13 @@ class CudaOps(TorchOps):
             (own.kv_heads, own.head_dim): AttentionTiles.of(own, launcher.card)
             for own in shape.variants
         }
-        blocks = MOST_ROWS * max(tiles.head_blocks for tiles in self._tiles.values())
+        blocks = max(tiles.most_teams * tiles.head_blocks for tiles in self._tiles.values())
         self._splits_done = torch.zeros(blocks, dtype=torch.int32, device=self.device)
 
     def scratch(self, shape: Architecture) -> int:
         # The results of splits: once in the memory of the graphs, and once outside it.
         floats = max(
-            AttentionTiles.of(own, self._launcher.card).rows_at_once * (own.head_dim + 4)
+            AttentionTiles.of(own, self._launcher.card).most_teams * (own.head_dim + 4)
             for own in shape.variants
         )
         return 2 * 4 * shape.heads * MAX_SPLITS * floats
@@ -140,26 +140,17 @@ class CudaOps(TorchOps):
     ) -> Tensor:
         rows, width = len(queries), attention.heads * attention.head_dim
         out = torch.empty(rows, width, dtype=torch.half, device=self.device)
-        tiles = self._tiles_of(attention)
-        # The scheduler puts the long chunks last.
-        long = [span for span in batch.spans if span.rows.stop - span.rows.start > PAGE_SIZE]
-        long = long if tiles.chunk else []
-        short_rows = long[0].rows.start if long else rows
-        for first in range(0, short_rows, tiles.rows_at_once):
-            some = slice(first, min(first + tiles.rows_at_once, short_rows))
-            self._attend_rows(queries, attention, batch, some, places, out)
-        for span in long:
-            self._attend_chunk(queries, attention, batch, span, out)
-        rotated = attention.format.quantised
-        if long and (places is not None or rotated):
-            grid = rows - short_rows, 1, 1
-            kernel = self._launcher.kernel("place")
-            kernel(grid, 256, out[short_rows:], places, width, rotated, shared=2 * width)
-        # An image's few rows are done again, so that the kernels for long chunks stay causal.
+        prefills = batch.prefills if self._tiles_of(attention).chunk else None
+        bounds = prefills.bounds if prefills else None
+        self._attend_rows(queries, attention, batch, slice(0, rows), places, out, replies=bounds)
+        if prefills:
+            self._attend_chunks(queries, attention, batch, prefills, out)
+            if (rotated := attention.format.quantised) or places is not None:
+                kernel = self._launcher.kernel("place")
+                kernel((rows, 1, 1), 256, out, bounds, places, width, rotated, shared=2 * width)
+        # An image's few rows are done again, so that the kernels for prompts stay causal.
         for _, own, length, _ in batch.images.two_way_under(attention.window):
-            for first in range(own.start, own.stop, tiles.rows_at_once):
-                some = slice(first, min(first + tiles.rows_at_once, own.stop))
-                self._attend_rows(queries, attention, batch, some, places, out, length - 1)
+            self._attend_rows(queries, attention, batch, own, places, out, sees_to=length - 1)
         return out
 
     def recur(
@@ -192,18 +183,23 @@ class CudaOps(TorchOps):
         places: Tensor | None,
         out: Tensor,
         sees_to: int = 0,
+        replies: Tensor | None = None,
     ) -> None:
         count, tiles = rows.stop - rows.start, self._tiles_of(attention)
-        wanted_blocks = 2 * self._launcher.card.multiprocessors
-        sharing = min(max(wanted_blocks // (count * tiles.head_blocks), 1), MAX_SPLITS)
-        partials = count, attention.heads, MAX_SPLITS, attention.head_dim + 4
+        # Teams that fill the card. If only the device knows the count, it sizes them itself.
+        sharing = 2 * self._launcher.card.multiprocessors // (count * tiles.head_blocks)
+        blocks = count * min(max(sharing, 1), MAX_SPLITS) if replies is None else tiles.most_teams
+        blocks = min(blocks, tiles.most_teams)
+        partials = min(count, blocks), attention.heads, MAX_SPLITS, attention.head_dim + 4
         self._launcher.kernel(
             "attend_rows", **self._defines(attention), WARPS=tiles.row_warps, MAX_SPLITS=MAX_SPLITS
         )(
-            (sharing, tiles.head_blocks, count),
+            (tiles.head_blocks, blocks, 1),
             tiles.parts * tiles.row_warps * WARP,
             queries[rows],
             queries.stride(0),
+            count,
+            replies,
             attention.keys,
             attention.values,
             batch.positions[rows],
@@ -220,10 +216,10 @@ class CudaOps(TorchOps):
             self._splits_done,
         )
 
-    def _attend_chunk(
-        self, queries: Tensor, attention: Attention, batch: Batch, span: Span, out: Tensor
+    def _attend_chunks(
+        self, queries: Tensor, attention: Attention, batch: Batch, prefills: Prefills, out: Tensor
     ) -> None:
-        tokens, defines = span.rows.stop - span.rows.start, self._defines(attention)
+        tokens, defines = len(queries), self._defines(attention)
         tiles, group = self._tiles_of(attention), attention.heads // attention.kv_heads
         assert tiles.chunk is not None
         hopper = self._launcher.card.arch == 90
@@ -235,19 +231,21 @@ class CudaOps(TorchOps):
             kernel = self._launcher.kernel("attend_chunk", **defines)
             rows, warps, shared = 64 * tiles.chunk.row_tiles, 4, tiles.chunk.shared_bytes
         kernel(
-            (attention.kv_heads, -(-tokens * group // rows), tiles.parts),
+            (attention.kv_heads, most_tiles(tokens * group, prefills.most, rows), tiles.parts),
             warps * WARP,
-            queries[span.rows],
+            queries,
             queries.stride(0),
             tokens,
             attention.keys,
             attention.values,
-            batch.pages[span.page_start :],
-            span.length,
+            prefills.bounds,
+            batch.positions,
+            batch.page_starts,
+            batch.pages,
             attention.window or _NO_WINDOW,
             float(attention.scale),
             float(attention.cap or 0),
             attention.sinks,
-            out[span.rows],
+            out,
             shared=shared,
         )

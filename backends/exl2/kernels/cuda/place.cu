@@ -1,10 +1,12 @@
 // Finishes attend_chunk's rows in place: undoes a quantised cache's rotation if `rotated`, and
-// moves column i to column places[i] unless that is null. One block a row.
+// moves column i to column places[i] unless that is null. One block a row; those before
+// `*first_row` are attend_rows', and finished already.
 #include <common.cuh>
 
-KERNEL(256) place(uint4* x, const int* places, int width, int rotated) {
+KERNEL(256) place(uint4* x, const int* first_row, const int* places, int width, int rotated) {
   begin_overlap();
   wait_for_input();
+  if (blockIdx.x < *first_row) return;
   DYNAMIC_SHARED(uint4, ordered);
   const int pieces = width / 8;
   uint4* row = x + (size_t)blockIdx.x * pieces;

@@ -65,29 +65,41 @@ INLINE void to_operand(u32 (&a)[4], const float (&weights)[TILES][4], int first_
     a[r] = to_pair(weights[first_tile + r / 2][r % 2 * 2], weights[first_tile + r / 2][r % 2 * 2 + 1]);
 }
 
-// A block's rows are (token, head) pairs that share a key-value head.
-// Grid: (KV_HEADS, tokens * GROUP / ROWS).
+// A block's rows are (token, head) pairs of one chunk that share a key-value head. The chunks lie
+// between a step's `bounds`, and each takes as many blocks as it needs, its longest work first.
+// Grid: (KV_HEADS, at least the blocks of all chunks).
 template <int ROWS>
 struct ChunkRows {
   static constexpr int GROUP = HEADS / KV_HEADS;
-  int count, first, first_position;
+  const int* positions;
+  int first, end;  // among the step's pairs: the block's first, and the end of its chunk
 
-  // The longest work starts first.
-  INLINE ChunkRows(int tokens, int length)
-      : count(tokens * GROUP), first((gridDim.y - 1 - blockIdx.y) * ROWS), first_position(length - tokens) {}
+  INLINE ChunkRows(const int* bounds, int tokens, const int* positions) : positions(positions), first(0), end(0) {
+    for (int block = blockIdx.y; *bounds < tokens; bounds++) {
+      block -= ((bounds[1] - bounds[0]) * GROUP + ROWS - 1) / ROWS;
+      if (block >= 0) continue;
+      first = bounds[0] * GROUP + (-1 - block) * ROWS, end = bounds[1] * GROUP;
+      break;
+    }
+  }
+
+  INLINE bool exist() const { return first < end; }
 
   // Rows count from the block's first. Those beyond the chunk repeat its last.
-  INLINE int position(int row) const { return first_position + min(first + row, count - 1) / GROUP; }
+  INLINE int pair(int row) const { return min(first + row, end - 1); }
 
-  INLINE int head(int row) const { return blockIdx.x * GROUP + (first + row) % GROUP; }
+  INLINE int token(int row) const { return pair(row) / GROUP; }
+
+  INLINE int position(int row) const { return positions[token(row)]; }
+
+  INLINE int head(int row) const { return blockIdx.x * GROUP + pair(row) % GROUP; }
 
   template <typename Half>
   INLINE Half* vector(Half* all, int stride, int row) const {
-    row = min(first + row, count - 1);
-    return all + (size_t)(row / GROUP) * stride + (blockIdx.x * GROUP + row % GROUP) * HEAD_DIM;
+    return all + (size_t)token(row) * stride + head(row) * HEAD_DIM;
   }
 
   INLINE u16* result(u16* out, int row) const {
-    return first + row < count ? vector(out, HEADS * HEAD_DIM, row) : nullptr;
+    return first + row < end ? vector(out, HEADS * HEAD_DIM, row) : nullptr;
   }
 };

@@ -63,3 +63,19 @@ def test_a_rewritten_sequence_keeps_its_whole_pages_and_loses_its_scheduled_chun
     assert scheduler.sequence_of(stale) is None
     (chunk,) = scheduler.schedule().chunks
     assert (chunk.start, chunk.end, chunk.pages[0]) == (PAGE_SIZE, 20, stale.pages[0])
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(40, [40]), (41, [32, 9]), (100, [64, 36])])
+def test_the_last_page_joins_a_chunk_whose_bits_do_not_depend_on_its_start(length, sizes):
+    scheduler = Scheduler(KVCacheManager(PagePool(8)), 64, max_running=4, invariant_rows=40)
+    scheduler.add(Sequence(range(length), limit=length))
+    assert [scheduler.schedule().chunks[0].size for _ in sizes] == sizes
+
+
+def test_replies_come_before_even_the_shortest_prompt_and_last_pages_before_the_rest(scheduler):
+    replying = decoding(scheduler, range(3))
+    scheduler.update(replying, Append(5))
+    scheduler.add(Sequence(range(10, 50), limit=50))
+    scheduler.add(Sequence([7], limit=2))
+    found = [(chunk.size, chunk.is_prefill) for chunk in scheduler.schedule().chunks]
+    assert found == [(1, False), (1, True), (32, True)]

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.exl2.conversion.quantise import quantise_model
-from backends.exl2.executor import cuda_graphs, model_runner
+from backends.exl2.executor import cuda_graphs
 from backends.exl2.executor.loader import load
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.cuda.matrices import CudaKernel
@@ -77,8 +77,8 @@ def recorded_graphs(monkeypatch, emulated_turing):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
-    for module in (cuda_graphs, model_runner):
-        monkeypatch.setattr(module, "GRAPH_ROWS", (1, 4, 8))  # the emulator is slow
+    monkeypatch.setattr(cuda_graphs, "GRAPH_ROWS", (1, 4))  # the emulator is slow
+    monkeypatch.setattr(cuda_graphs, "PREFILL_ROWS", (24,))
 
 
 def replies(loaded):
@@ -106,8 +106,8 @@ def test_graphs_reply_as_single_launches_do(kind, tmp_path, request):
     assert has.get(kind, loaded.info.vision)
     before = RecordedGraph.replays
     found = replies(loaded)
-    assert RecordedGraph.replays >= before + 3
-    loaded.runner._graphs = []
+    assert RecordedGraph.replays >= before + 4  # the prompts' step too
+    loaded.runner._shapes = []
     expected = replies(loaded)
     assert [token.id for token in found] == [token.id for token in expected]
     logprobs = [[token.score.logprob for token in each] for each in (found, expected)]

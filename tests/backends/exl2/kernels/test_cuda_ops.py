@@ -123,6 +123,34 @@ def test_attention_matches_over_many_runs_of_keys(launcher, window, cap):
     compare_attention(launcher, HEADS[0], [(490, 530)], window, False, capped)
 
 
+@pytest.mark.parametrize(("heads", "window"), [(HEADS[0], None), (HEADS[1], 45)], ids=str)
+def test_a_tokens_attention_has_the_same_bits_in_any_step(launcher, heads, window):
+    query_heads, kv_heads, head_dim = heads
+    ops = CudaOps(launcher, shape_of(heads=query_heads, kv_heads=kv_heads, head_dim=head_dim))
+    caches = torch.randn(2, 10 * PAGE_SIZE, kv_heads, head_dim).to(ops.device, ops.dtype)
+    rotation = rotation_of(head_dim, ops.device)
+    attention = Attention(*caches, CacheFormat(head_dim), query_heads, rotation, 0.1, window)
+    queries = torch.randn(160, query_heads, head_dim).to(ops.device, ops.dtype)
+    places = moved(places_for(query_heads * head_dim, True), ops.device)
+
+    def attend(*ranges, padding=0, most_prefills=None):
+        """The results by position, for a prompt of 140 tokens and its reply."""
+        chunks = [chunk_of([0] * 160, *own, range(10)) for own in ranges]
+        chunks = [chunk._replace(in_prompt=chunk.start < 140) for chunk in chunks]
+        rows = sum(chunk.size for chunk in chunks)
+        packed, spans = pack(chunks, rows + padding, spare_page=0)
+        packed = torch.from_numpy(packed).to(ops.device)
+        batch = Batch.unpack(packed, rows + padding, spans, most_prefills=most_prefills)
+        results = ops.attend(queries[batch.positions], attention, batch, places)
+        assert results.isfinite().all()
+        return dict(zip(batch.positions[:rows].tolist(), results, strict=False))
+
+    apart = attend((100, 140)) | attend((140, 156), most_prefills=0)
+    replies = [(start, start + 1) for start in range(140, 156)]
+    together = attend(*replies, (139, 140), (100, 130), (130, 139), padding=5, most_prefills=16)
+    assert all(torch.equal(together[position], own) for position, own in apart.items())
+
+
 def test_attention_matches_with_mrope_and_two_way_images(launcher):
     ranges, heads = [(40, 41), (30, 35), (20, 70)], HEADS[0]
     positions = torch.randint(500, (56, heads[2] // 2), dtype=torch.int32)
@@ -147,8 +175,8 @@ def test_a_window_cache_is_read_only_where_the_scheduler_holds_pages(launcher, a
     def attend(caches, chunks, group):
         rows, layout = 24 if as_in_a_graph else 22, BatchLayout(() if group is None else (1,))
         packed, spans = pack(chunks, rows, 0, layout)
-        spans = () if as_in_a_graph else spans
-        batch = Batch.unpack(torch.from_numpy(packed).to(ops.device), rows, spans, layout)
+        spans, most = ((), 16) if as_in_a_graph else (spans, None)
+        batch = Batch.unpack(torch.from_numpy(packed).to(ops.device), rows, spans, layout, most)
         attention = Attention(*caches, CacheFormat(128), 2, rotation_of(128, ops.device), 1, 45)
         batch = batch.in_group(group)
         return ops.attend(ops.store(qkv[:rows].clone(), attention, batch), attention, batch, None)
@@ -257,6 +285,7 @@ def test_attention_matches_beyond_the_most_splits(launcher):
 def test_a_row_gets_the_same_attention_in_any_batch(launcher):
     ops = CudaOps(launcher, shape_of(heads=7, kv_heads=1, head_dim=64))
     batch, pages = scattered_batch([(790, 800)], ops.device)
+    batch = replace(batch, prefills=None)  # as in a graph of replies
     caches = torch.randn(2, pages * PAGE_SIZE, 1, 64).to(ops.device, ops.dtype)
     attention = Attention(*caches, CacheFormat(64), 7, Rotation(torch.empty(0)), 0.125)
     queries = torch.randn(10, 7, 64).to(ops.device, ops.dtype)

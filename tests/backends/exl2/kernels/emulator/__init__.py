@@ -20,6 +20,7 @@ FLAGS = [
     # A misaligned access is a fault on a GPU.
     *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
     "-U_FORTIFY_SOURCE",  # which would refuse a longjmp to another stack
+    "-fno-gnu-unique",  # or a kernel's variants would share the shared memory of inline functions
 ]
 # Not the C++ library, which would take as long to link as a small kernel does to compile.
 LIBRARIES = ["-nodefaultlibs", "-lm", "-lc", "-lgcc"]
