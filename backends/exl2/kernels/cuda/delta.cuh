@@ -3,13 +3,25 @@
 // A token's inputs are KEY_HEADS queries, as many keys, VALUE_HEADS values and as many output
 // gates, each of DIM halves. The convolution covers all but the gates, and has TAPS weights.
 // A state is float32: each value head's matrix, as [value dimension][key dimension], and then the
-// convolution's last TAPS - 1 inputs.
+// convolution's last TAPS - 1 inputs. No step writes a state that it reads, so a kernel may read one
+// before its input is ready.
 #pragma once
 #include <common.cuh>
 
 constexpr int VECTORS = 2 * KEY_HEADS + VALUE_HEADS, CHANNELS = VECTORS * DIM;
-constexpr int INPUTS = CHANNELS + VALUE_HEADS * DIM;
-constexpr int MATRICES = VALUE_HEADS * DIM * DIM;
+constexpr int WIDTH = VALUE_HEADS * DIM, INPUTS = CHANNELS + WIDTH, MATRICES = WIDTH * DIM;
 constexpr size_t STATE_SIZE = MATRICES + (TAPS - 1) * CHANNELS;
 constexpr int NO_STATE = -1;  // as in backends/exl2/kernels/state_rows.py
-constexpr int WARPS = 4, PER_LANE = DIM / 32;
+constexpr int PER_LANE = DIM / 32;
+
+// What a value head takes from a token, beside its vectors.
+struct alignas(16) Rates {
+  float beta, decay;
+  int target;
+};
+
+// Neighbours that are read or written together.
+template <typename T, int COUNT = PER_LANE>
+struct alignas(COUNT % 4 ? (COUNT & -COUNT) * sizeof(T) : 4 * sizeof(T)) Several {
+  T each[COUNT];
+};

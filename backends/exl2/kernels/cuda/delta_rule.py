@@ -9,8 +9,9 @@ from backends.exl2.kernels.cuda.launcher import WARP, Launcher
 from backends.exl2.kernels.delta_rule import UNIT_EPS
 from backends.exl2.spec.parameters import Recurrence
 
-_WARPS = 4  # in delta.cuh
-_MATRIX_ROWS = 16  # of a block, in recur.cu
+_WARPS = 4  # in convolve.cu
+_NORM_WARPS = 16  # in gated_norm.cu
+_BLOCK = {"ROWS": 32, "OWN_ROWS": 2, "LANES": 8}  # of recur.cu
 
 
 def suits(shape: DeltaShape) -> bool:
@@ -28,32 +29,31 @@ def recur(
 ) -> Tensor:
     """As `TorchOps.recur`."""
     assert batch.states is not None
-    shape, tokens, threads = layer.shape, len(inputs), _WARPS * WARP
-    heads = shape.value_heads
+    shape, tokens, heads = layer.shape, len(inputs), layer.shape.value_heads
     sizes = {"KEY_HEADS": shape.key_heads, "VALUE_HEADS": heads, "DIM": shape.key_dim}
     sizes["TAPS"] = shape.taps
     mixed, rates, results = (
         inputs.new_empty(tokens, width, dtype=torch.float32)
-        for width in (shape.channels, 2 * heads, shape.width)
+        for width in (shape.channels, 4 * heads, shape.width)
     )
     launcher.kernel("convolve", **sizes)(
-        (tokens, -(-(2 * shape.key_heads + heads) // _WARPS), 1),
-        threads,
+        (-(-(2 * shape.key_heads + heads) // _WARPS), tokens, 1),
+        _WARPS * WARP,
         *(inputs, gates, layer.convolution, int(layer.activation)),
         *(layer.decay_rates, layer.decay_bias, UNIT_EPS),
         *(layer.states, *batch.states.columns, mixed, rates),
     )
     # No chunk starts after the last one's first token. In a graph, any token may start one.
     starts = batch.spans[-1].rows.start + 1 if batch.spans else tokens
-    launcher.kernel("recur", **sizes)(
-        (starts, heads, shape.key_dim // _MATRIX_ROWS),
-        threads,
-        *(mixed, rates, layer.states, *batch.states.columns, tokens, results),
+    launcher.kernel("recur", **sizes, **_BLOCK)(
+        (shape.key_dim // _BLOCK["ROWS"], heads, starts),
+        _BLOCK["ROWS"] // _BLOCK["OWN_ROWS"] * _BLOCK["LANES"],
+        *(mixed, rates, layer.states, batch.states.sources, batch.states.depths, tokens, results),
     )
     out = inputs.new_empty(tokens, shape.width)
     launcher.kernel("gated_norm", **sizes)(
-        (tokens, -(-heads // _WARPS), 1),
-        threads,
+        (tokens, 1, 1),
+        _NORM_WARPS * WARP,
         *(results, inputs, layer.norm.weight, layer.norm.eps, places, out),
     )
     return out

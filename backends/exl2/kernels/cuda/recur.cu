@@ -1,70 +1,111 @@
 // The gated delta rule, a token at a time, so a token gets the same bits however chunks are cut.
 //
-// The rows of a head's matrix do not depend on each other. LANES threads keep one in registers for
-// a whole chunk, and write it out wherever a token has a target. The blocks of a chunk's first
-// token do all of that chunk's work.
-// Grid: (tokens, VALUE_HEADS, DIM / ROWS).
+// The rows of a head's matrix do not depend on each other. LANES threads keep OWN_ROWS of them in
+// registers for a whole chunk, and write them out wherever a token has a target. The tokens pass
+// through shared memory a RUN at a time, each run arriving while the one before is in use. The
+// blocks of a chunk's first token do all of that chunk's work.
+// Grid: (DIM / ROWS, VALUE_HEADS, tokens).
 #include <delta.cuh>
 
-constexpr int LANES = 8, ROWS = WARPS * 32 / LANES, PIECES = DIM / 4 / LANES;
+constexpr int THREADS = ROWS / OWN_ROWS * LANES, PIECES = DIM / 4 / LANES, RUN = DIM > 128 ? 8 : 16;
 
 struct Token {
-  float4 query[PIECES], key[PIECES];
-  float value;
-  float2 rates;  // beta and decay
-  int depth, target;
+  float4 query[DIM / 4], key[DIM / 4], values[ROWS / 4];
+  Rates rates;
 };
 
-INLINE float dot(const float4 (&a)[PIECES], const float4 (&b)[PIECES]) {
-  float sum = 0;
+// A thread's part of a row, or of a key or query, is every LANES-th piece.
+INLINE float dot(const float4 (&row)[PIECES], const float4* vector) {
+  float even = 0, odd = 0;
 #pragma unroll
-  for (int i = 0; i < PIECES; i++) sum += a[i].x * b[i].x + a[i].y * b[i].y + a[i].z * b[i].z + a[i].w * b[i].w;
+  for (int i = 0; i < PIECES; i++) {
+    const float4 a = row[i], b = vector[i * LANES];
+    even = fmaf(a.z, b.z, fmaf(a.x, b.x, even)), odd = fmaf(a.w, b.w, fmaf(a.y, b.y, odd));
+  }
+  float sum = even + odd;
 #pragma unroll
   for (int distance = 1; distance < LANES; distance *= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
   return sum;
 }
 
-KERNEL(WARPS * 32) recur(const float* mixed, const float2* rates, float* states, const int* sources,
-                         const int* depths, const int* targets, int tokens, float* results) {
-  begin_overlap();
-  wait_for_input();
-  const int first = blockIdx.x, head = blockIdx.y, lane = threadIdx.x % LANES;
-  if (depths[first]) return;
-  const int row = head * DIM + blockIdx.z * ROWS + threadIdx.x / LANES;  // among all heads'
-  const int key_head = head / (VALUE_HEADS / KEY_HEADS);
-  const auto row_in = [&](int state) { return (float4*)(states + state * STATE_SIZE + row * DIM) + lane; };
-  const auto read = [&](int at) {
-    const float* own = mixed + (size_t)at * CHANNELS;
-    Token token;
+// Takes one row past a token, and gives its result.
+INLINE float advance(float4 (&row)[PIECES], const Token& token, float value) {
+  const float4* key = token.key + threadIdx.x % LANES;
+  const float decay = token.rates.decay, change = token.rates.beta * fmaf(-decay, dot(row, key), value);
 #pragma unroll
-    for (int i = 0; i < PIECES; i++) {
-      token.query[i] = ((const float4*)(own + key_head * DIM))[i * LANES + lane];
-      token.key[i] = ((const float4*)(own + (KEY_HEADS + key_head) * DIM))[i * LANES + lane];
-    }
-    token.value = own[2 * KEY_HEADS * DIM + row], token.rates = rates[at * VALUE_HEADS + head];
-    token.depth = depths[at], token.target = targets[at];
-    return token;
-  };
+  for (int i = 0; i < PIECES; i++) {
+    const float4 s = row[i], k = key[i * LANES];
+    row[i] = {fmaf(change, k.x, decay * s.x), fmaf(change, k.y, decay * s.y),
+              fmaf(change, k.z, decay * s.z), fmaf(change, k.w, decay * s.w)};
+  }
+  return dot(row, token.query + threadIdx.x % LANES);
+}
 
-  float4 held[PIECES] = {};
+// How many tokens the chunk has that starts at `depths`, of at most `most`.
+INLINE int chunk_length(const int* depths, int most) {
+  int last = 0;
+  for (int step = most > 1 && depths[1] ? 1 << 20 : 0; step; step /= 2)
+    if (last + step < most && depths[last + step] == last + step) last += step;
+  return last + 1;
+}
+
+KERNEL(THREADS) recur(const float* mixed, const Rates* rates, float* states, const int* sources,
+                      const int* depths, int tokens, float* results) {
+  begin_overlap();
+  const int first = blockIdx.z, head = blockIdx.y, lane = threadIdx.x % LANES;
+  if (depths[first]) return;
+  const int end = first + chunk_length(depths + first, tokens - first);
+  const int first_row = head * DIM + blockIdx.x * ROWS, own_row = threadIdx.x / LANES * OWN_ROWS;
+  const auto piece_in = [&](int state, int i) -> float4& {
+    return ((float4*)(states + state * STATE_SIZE + (first_row + own_row) * DIM))[i * LANES + lane];
+  };
+  float4 held[OWN_ROWS][PIECES] = {};
   if (const int source = sources[first]; source != NO_STATE)
 #pragma unroll
-    for (int i = 0; i < PIECES; i++) held[i] = row_in(source)[i * LANES];
+    for (int i = 0; i < OWN_ROWS * PIECES; i++) held[i / PIECES][i % PIECES] = piece_in(source, i);
 
-  Token next = read(first);
-  for (int at = first; at == first || (at < tokens && next.depth); at++) {
-    const Token token = next;
-    next = read(min(at + 1, tokens - 1));  // it arrives while this one is computed
-    const float decay = token.rates.y;
-    const float change = token.rates.x * (token.value - decay * dot(held, token.key));
+  __shared__ Token runs[2][RUN];
+  const auto fetch = [&](Token* run, int start) {
+    constexpr int SHARING = THREADS / RUN;  // threads copy a token
+    const int at = start + threadIdx.x / SHARING, part = threadIdx.x % SHARING;
+    if (at >= end) return;
+    const auto copy = [&](auto& target, const void* source) {
 #pragma unroll
-    for (int i = 0; i < PIECES; i++) {
-      const float4 s = held[i], k = token.key[i];
-      held[i] = {decay * s.x + change * k.x, decay * s.y + change * k.y,
-                 decay * s.z + change * k.z, decay * s.w + change * k.w};
-      if (token.target != NO_STATE) row_in(token.target)[i * LANES] = held[i];
+      for (int i = 0; i < sizeof target / 16; i += SHARING)
+        if (i + part < sizeof target / 16) copy_async((u16*)&target + 8 * (i + part), (const u16*)source + 8 * (i + part));
+    };
+    const float* own = mixed + (size_t)at * CHANNELS;
+    const int key_head = head / (VALUE_HEADS / KEY_HEADS);
+    Token& token = run[at - start];
+    copy(token.query, own + key_head * DIM), copy(token.key, own + (KEY_HEADS + key_head) * DIM);
+    copy(token.values, own + 2 * KEY_HEADS * DIM + first_row), copy(token.rates, rates + at * VALUE_HEADS + head);
+  };
+  wait_for_input();
+  fetch(runs[0], first);
+
+  for (int start = first, turn = 0; start < end; start += RUN, turn ^= 1) {
+    wait_for_copies();
+    __syncthreads();
+    fetch(runs[turn ^ 1], start + RUN);
+    const Token* run = runs[turn];
+    const auto take = [&](int i) {
+      Several<float, OWN_ROWS> own = ((const Several<float, OWN_ROWS>*)run[i].values)[own_row / OWN_ROWS];
+#pragma unroll
+      for (int r = 0; r < OWN_ROWS; r++) own.each[r] = advance(held[r], run[i], own.each[r]);
+      if (!lane) *(Several<float, OWN_ROWS>*)(results + (size_t)(start + i) * WIDTH + first_row + own_row) = own;
+    };
+    // Most runs write no state. Without that branch, each token's work overlaps the next's.
+    if (start + RUN < end && !warp_sum(run[threadIdx.x % RUN].rates.target != NO_STATE)) {
+#pragma unroll 8
+      for (int i = 0; i < RUN; i++) take(i);
+      continue;
     }
-    const float result = dot(held, token.query);
-    if (lane == 0) results[(size_t)at * VALUE_HEADS * DIM + row] = result;
+#pragma unroll 1
+    for (int i = 0; i < min(end - start, RUN); i++) {
+      take(i);
+      if (const int target = run[i].rates.target; target != NO_STATE)
+#pragma unroll
+        for (int j = 0; j < OWN_ROWS * PIECES; j++) piece_in(target, j) = held[j / PIECES][j % PIECES];
+    }
   }
 }

@@ -57,6 +57,19 @@ def test_the_kernels_match_their_twin(launcher, shape, padding):
     check(launcher, shape, CHUNKS, padding)
 
 
+@pytest.mark.parametrize("launcher", LAUNCHERS[1:], indirect=True)
+def test_a_token_gets_the_same_bits_wherever_chunks_are_cut(launcher):
+    whole = [(0, 40, ChunkStates(None, {40: 1}))]
+    inputs, gates, layer, batch = random_step(SMALL, device := launcher.device, whole)
+    ops, apart = CudaOps(launcher, shape_of()), []
+    together = ops.recur(inputs, gates, layer, batch, None)
+    for start, end, source, target in (0, 7, None, 2), (7, 8, 2, 3), (8, 40, 3, 4):
+        step = batch_of([(start, end, ChunkStates(source, {end: target}))], device)
+        apart.append(ops.recur(inputs[start:end], gates[start:end], layer, step, None))
+    assert torch.equal(together, torch.cat(apart))
+    assert torch.equal(layer.states[1], layer.states[4])
+
+
 @pytest.mark.gpu
 def test_a_whole_chunk_in_the_largest_published_shape(gpu_launcher):
     chunks = [*CHUNKS[:3], (32, 1500, ChunkStates(7, {1408: 3, 1500: 6}))]
