@@ -39,7 +39,7 @@ def experts_read(model, shape):
     tally, mix = torch.zeros(2, device="cuda"), ExpertBatch.__call__  # experts, and mixtures run
 
     def counted(self, x, logits, bias):
-        chosen = logits.topk(shape.per_token).indices.flatten()
+        chosen = logits[:, : shape.experts].topk(shape.per_token).indices.flatten()
         tally[0] += logits.new_zeros(shape.experts).scatter_(0, chosen, 1).sum()
         tally[1] += 1
         return mix(self, x, logits, bias)

@@ -83,6 +83,14 @@ class Experts:
     # those whose two best scores have the largest sums.
     groups: int = 1
     groups_per_token: int = 1
+    # The shared MLP runs as one more expert, which every token takes last. The router has one more
+    # logit too, whose sigmoid is that expert's weight.
+    joins_shared: bool = False
+
+    @property
+    def choices(self) -> int:
+        """How many experts each token passes through."""
+        return self.per_token + self.joins_shared
 
 
 class LayerShape(NamedTuple):

@@ -126,6 +126,10 @@ class MatrixKernel(ABC):
         """The experts as one batch, or None if the kernel would need the host's help."""
         return None
 
+    def joins(self, expert: MlpWeights, shared: MlpWeights) -> bool:
+        """Whether `experts` can take a shared MLP in one batch with experts like this one."""
+        return False
+
 
 # Takes the input, the router's float32 logits, and any number that it has for each expert: a
 # sigmoid router's bias for its choice, or the experts' `own_scales`.

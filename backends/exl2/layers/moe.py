@@ -1,18 +1,23 @@
 """The mixture of experts: a router sends each token through a few of many MLPs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from backends.exl2.config.architecture import Experts
+from backends.exl2.formats import DenseMatrix
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.matrices import HostBound, Mix, Projection
 from backends.exl2.layers.mlp import build_dense_mlp
 from backends.exl2.spec.layers import MoeSpec
 from backends.exl2.spec.weights import LayerWeights
+
+_OPEN = 100.0  # a logit whose sigmoid is 1
 
 
 class RoutedExperts(NamedTuple):
@@ -24,6 +29,8 @@ class RoutedExperts(NamedTuple):
 
 def build_moe(spec: MoeSpec, weights: LayerWeights, kernels: Kernels) -> Projection:
     """Moves the router, the experts and any shared expert to the kernels' device."""
+    if _can_join_shared(weights, kernels):  # which saves six launches
+        spec, weights = _with_shared_joined(spec, weights)
     experts, shared = build_routed_experts(spec, weights, kernels), None
     if weights.shared_mlp:
         shared = build_dense_mlp(spec.activation, weights.shared_mlp, kernels).in_plain_order()
@@ -59,8 +66,31 @@ def build_routed_experts(spec: MoeSpec, weights: LayerWeights, kernels: Kernels)
     return RoutedExperts(apply, batched is not None)
 
 
+def _can_join_shared(weights: LayerWeights, kernels: Kernels) -> bool:
+    is_plain, shared = isinstance(weights.router, DenseMatrix), weights.shared_mlp
+    return is_plain and shared is not None and kernels.preferred.joins(weights.mlps[0], shared)
+
+
+def _with_shared_joined(spec: MoeSpec, weights: LayerWeights) -> tuple[MoeSpec, LayerWeights]:
+    """The same layer, with its shared MLP as the last expert and that one's gate in the router."""
+    assert weights.router is not None and weights.shared_mlp is not None
+    routed, gate = weights.router.dequantise().T, weights.shared_gate
+    own = gate.dequantise().T if gate else torch.zeros_like(routed[:1])
+    bias = torch.zeros(len(routed)) if weights.router.bias is None else weights.router.bias
+    bias = pad(bias, (0, 1), value=0 if gate else _OPEN)
+    router, mlps = DenseMatrix(torch.cat([routed, own]), bias), [*weights.mlps, weights.shared_mlp]
+    return (
+        spec._replace(experts=replace(spec.experts, joins_shared=True)),
+        replace(weights, router=router, mlps=mlps, shared_mlp=None, shared_gate=None),
+    )
+
+
 def _choose(logits: Tensor, by_expert: Tensor | None, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each token's shares, and the experts that get them. It is the twin of route.cu."""
+    if experts.joins_shared:
+        shares, chosen = _choose(logits[:, :-1], by_expert, replace(experts, joins_shared=False))
+        shares = torch.cat([shares, logits[:, -1:].sigmoid()], dim=1)
+        return shares, pad(chosen, (0, 1), value=experts.count)
     bias, scales = (None, by_expert) if experts.own_scales else (by_expert, None)
     scores = logits.sigmoid() if experts.sigmoid else logits.softmax(1)
     merits = scores if bias is None else scores + bias
@@ -90,8 +120,8 @@ def _one_by_one(mlps: list[Projection], experts: Experts) -> Mix:
         shares, chosen = _choose(logits, by_expert, experts)
         # Each expert takes all its tokens at once. Their results go back to the order of `chosen`.
         order = chosen.flatten().argsort(stable=True)
-        counts = chosen.flatten().bincount(minlength=experts.count).tolist()
-        inputs = x[order // experts.per_token].split(counts)
+        counts = chosen.flatten().bincount(minlength=len(runs)).tolist()
+        inputs = x[order // experts.choices].split(counts)
         results = torch.cat([run(own) for run, own in zip(runs, inputs, strict=True) if len(own)])
         results = torch.empty_like(results).index_copy_(0, order, results)
         return (results.view(*shares.shape, -1) * shares[..., None]).sum(1).to(x.dtype)

@@ -73,26 +73,27 @@ class ExpertBatch(ABC):
 
     def __call__(self, x: Tensor, logits: Tensor, by_expert: Tensor | None = None) -> Tensor:
         (tokens, width), experts, launcher = x.shape, self._experts, self._launcher
-        choices = tokens * experts.per_token
+        choices, count = tokens * experts.choices, experts.count + experts.joins_shared
         # Room for half as many again as the average expert gets, so that few need a second tile.
-        token_tiles = -(-3 * choices // (16 * experts.count))
+        token_tiles = -(-3 * tokens * experts.per_token // (16 * experts.count))
         token_tiles = compiled_tiles(min(token_tiles, self._most_token_tiles))
-        tile_count = most_tiles(choices, experts.count, 8 * token_tiles)
+        tile_count = most_tiles(choices, count, 8 * token_tiles)
         tiles = torch.empty(tile_count, 3, dtype=torch.int32, device=x.device)
         chosen, shares, rows = tiles.new_empty(3, choices)  # the shares are float32
         sizes = {"EXPERT_COUNT": experts.count, "PER_TOKEN": experts.per_token}
         sizes |= {"GROUPS": experts.groups, "GROUPS_PER_TOKEN": experts.groups_per_token}
         switches = {"SIGMOID": int(experts.sigmoid), "OWN_SCALES": int(experts.own_scales)}
+        switches |= {"SHARED": int(experts.joins_shared)}
         launcher.kernel("route", **sizes, **switches)(
             (-(-tokens // 32), 1, 1),
             min(max(tokens, 4), 32) * WARP,
             *(logits, logits.stride(0), by_expert, tokens, experts.renormalised, experts.scale),
             *(chosen, shares, rows, tiles, tile_count, 8 * token_tiles, self._blocks_done),
         )
-        values = self._run(x, Routes(experts.per_token, chosen, rows, tiles, token_tiles))
+        values = self._run(x, Routes(experts.choices, chosen, rows, tiles, token_tiles))
         blocks, y = -(-width // _COLUMNS_PER_BLOCK), torch.empty_like(x)
         launcher.kernel("combine")(
-            (tokens, blocks, 1), 256, values, width, experts.per_token, shares, rows, y
+            (tokens, blocks, 1), 256, values, width, experts.choices, shares, rows, y
         )
         return y
 

@@ -80,25 +80,26 @@ class CudaKernel(MatrixKernel):
     def experts(
         self, mlps: Sequence[MlpWeights], activation: Activation, choice: Experts
     ) -> ExpertMlps | None:
-        gated = [mlp.matrices for mlp in mlps if mlp.gate]
-        rotated = [mlp for mlp in gated if _are_rotated(mlp)]
-        batchable: Sequence[Sequence[Matrix]] = rotated or [m for m in gated if _gated_fusable(*m)]
-        codings = {tuple(packer_of(matrix).coding() for matrix in mlp) for mlp in batchable}
-        if len(batchable) < len(mlps) or len(codings) > 1 or choice.per_token > WARP:
+        if not _batchable(mlps) or choice.choices > WARP:
             return None
+        gated = [mlp.matrices for mlp in mlps]
         mixture: ExpertBatch
-        if rotated:
-            each = RotatedMlp.of(self._launcher, rotated, activation, self._arena, choice.per_token)
+        if rotated := [mlp for mlp in gated if _are_rotated(mlp)]:
+            each = RotatedMlp.of(self._launcher, rotated, activation, self._arena, choice.choices)
             mixture = RotatedMixture(self._launcher, choice, each)
         else:
             mixture = self._mixture(gated, activation, choice)
         return ExpertMlps(mixture.each, mixture, mixture.most_tokens)
 
+    def joins(self, expert: MlpWeights, shared: MlpWeights) -> bool:
+        both = [expert, shared]
+        return all(self.supports(it) for mlp in both for it in mlp.matrices) and _batchable(both)
+
     def _mixture(
         self, mlps: Sequence[Sequence[Matrix]], activation: Activation, choice: Experts
     ) -> Mixture:
         products = [
-            self._gated_products(gate, up, down, activation, choice.per_token)
+            self._gated_products(gate, up, down, activation, choice.choices)
             for gate, up, down in mlps
         ]
         places = [packer_of(up).places() for _, up, _ in mlps]
@@ -144,6 +145,14 @@ def _slices(*matrices: Matrix) -> list[Matrix]:
 
 def _are_rotated(matrices: Sequence[Matrix]) -> TypeGuard[Sequence[Exl3Matrix]]:
     return all(isinstance(matrix, Exl3Matrix) for matrix in matrices)
+
+
+def _batchable(mlps: Sequence[MlpWeights]) -> bool:
+    """Whether they can be one `ExpertBatch`: gated, and of one size and one coding."""
+    gated = [mlp.matrices for mlp in mlps if mlp.gate]
+    fused = [mlp for mlp in gated if _are_rotated(mlp) or _gated_fusable(*mlp)]
+    kinds = {tuple((packer_of(it).coding(), it.columns) for it in mlp) for mlp in fused}
+    return len(fused) == len(mlps) and len(kinds) == 1
 
 
 def _gated_fusable(gate: Matrix, up: Matrix, down: Matrix) -> bool:

@@ -1,5 +1,6 @@
 // Chooses PER_TOKEN of EXPERT_COUNT experts for each token, and sorts those choices by expert.
-// Choice i is token i / PER_TOKEN's, and gets row rows[i] of the experts' input.
+// With SHARED, every token also takes one expert beyond those, by the sigmoid of one more logit.
+// Choice i is token i / CHOICES', and gets row rows[i] of the experts' input.
 // Grid: (tokens / 32). A warp chooses for one token, and the last block to finish sorts.
 //
 // The shares are a softmax of the logits. With SIGMOID they are the logits' sigmoids, and the experts
@@ -10,7 +11,8 @@
 // in any place.
 #include <common.cuh>
 
-constexpr int HELD = (EXPERT_COUNT + 31) / 32;  // experts a lane
+constexpr int CHOICES = PER_TOKEN + SHARED, ALL_EXPERTS = EXPERT_COUNT + SHARED;
+constexpr int HELD = (ALL_EXPERTS + 31) / 32;  // experts a lane
 constexpr int GROUP_SIZE = EXPERT_COUNT / GROUPS;
 
 // What the experts are chosen by. Even NaN must give real experts.
@@ -78,6 +80,7 @@ INLINE void choose(const float* logits, const float* by_expert, bool renormalise
     total = warp_sum(total);
   }
   if (lane < PER_TOKEN) shares[lane] = share / total * scale;
+  if (SHARED && lane == PER_TOKEN) shares[lane] = sigmoid(logits[EXPERT_COUNT]), experts[lane] = EXPERT_COUNT;
 }
 
 // The sum of `value` over the lanes before this one.
@@ -98,13 +101,13 @@ INLINE void lay_out(const int* counts, int tile_rows, int* first_rows, int* firs
   int rows[HELD + 1] = {}, tiles[HELD + 1] = {};  // before each of the lane's experts
 #pragma unroll
   for (int i = 0; i < HELD; i++) {
-    const u32 count = first + i < EXPERT_COUNT ? counts[first + i] : 0;
+    const u32 count = first + i < ALL_EXPERTS ? counts[first + i] : 0;
     rows[i + 1] = rows[i] + count, tiles[i + 1] = tiles[i] + (count + tile_rows - 1) / tile_rows;
   }
   const int row = sum_before(rows[HELD]), tile = sum_before(tiles[HELD]);
 #pragma unroll
   for (int i = 0; i < HELD; i++)
-    if (first + i < EXPERT_COUNT) first_rows[first + i] = row + rows[i], first_tiles[first + i] = tile + tiles[i];
+    if (first + i < ALL_EXPERTS) first_rows[first + i] = row + rows[i], first_tiles[first + i] = tile + tiles[i];
 }
 
 // `blocks_done` is zero between launches.
@@ -112,12 +115,12 @@ KERNEL(1024) route(const float* logits, int logit_stride, const float* by_expert
                    float scale, int* experts, float* shares, int* rows, ExpertTile* tiles,
                    int tile_count, int tile_rows, int* blocks_done) {
   begin_overlap();
-  __shared__ int counts[EXPERT_COUNT], first_rows[EXPERT_COUNT], first_tiles[EXPERT_COUNT], done_before;
-  for (int i = threadIdx.x; i < EXPERT_COUNT; i += blockDim.x) counts[i] = 0;
+  __shared__ int counts[ALL_EXPERTS], first_rows[ALL_EXPERTS], first_tiles[ALL_EXPERTS], done_before;
+  for (int i = threadIdx.x; i < ALL_EXPERTS; i += blockDim.x) counts[i] = 0;
   wait_for_input();
   if (const int token = blockIdx.x * 32 + threadIdx.x / 32; token < tokens)
-    choose(logits + (size_t)token * logit_stride, by_expert, renormalised, scale, experts + token * PER_TOKEN,
-           shares + token * PER_TOKEN);
+    choose(logits + (size_t)token * logit_stride, by_expert, renormalised, scale, experts + token * CHOICES,
+           shares + token * CHOICES);
   if (gridDim.x > 1) __threadfence();
   __syncthreads();
   if (gridDim.x > 1) {
@@ -128,13 +131,13 @@ KERNEL(1024) route(const float* logits, int logit_stride, const float* by_expert
     __threadfence();
   }
 
-  const int choices = tokens * PER_TOKEN;
+  const int choices = tokens * CHOICES;
   for (int i = threadIdx.x; i < tile_count; i += blockDim.x) tiles[i] = {};
   for (int i = threadIdx.x; i < choices; i += blockDim.x) atomicAdd(&counts[__ldcg(experts + i)], 1);
   __syncthreads();
   if (threadIdx.x < 32) lay_out(counts, tile_rows, first_rows, first_tiles);
   __syncthreads();
-  for (int expert = threadIdx.x; expert < EXPERT_COUNT; expert += blockDim.x) {
+  for (int expert = threadIdx.x; expert < ALL_EXPERTS; expert += blockDim.x) {
     const int end = first_rows[expert] + counts[expert];
     for (int row = first_rows[expert], tile = first_tiles[expert]; row < end; row += tile_rows)
       tiles[tile++] = {expert, row, min(row + tile_rows, end)};

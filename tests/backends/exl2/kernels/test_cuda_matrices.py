@@ -1,5 +1,5 @@
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +17,7 @@ from backends.exl2.kernels.matrices import HostBound
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from backends.exl2.layers.moe import build_moe
 from backends.exl2.spec.layers import MoeSpec
-from backends.exl2.spec.weights import MlpWeights
+from backends.exl2.spec.weights import LayerWeights, MlpWeights
 from tests.backends.exl2.factories import RandomGrouped, error, exl2_matrix
 
 TWIN = TorchKernel(torch.device("cpu"), torch.float32)
@@ -145,13 +145,8 @@ def expert_layer(count):
 def with_router(mlps):
     # Whole numbers, so that FP16 and float32 choose the same experts. The bias breaks ties.
     weights, bias = torch.randint(-1, 2, (len(mlps), 128)).half(), torch.randperm(len(mlps)) / 64
-    return SimpleNamespace(
-        router=DenseMatrix(weights, bias),
-        mlps=mlps,
-        shared_mlp=None,
-        shared_gate=None,
-        choice_bias=None,
-    )
+    absent = dict.fromkeys(own.name for own in fields(LayerWeights))
+    return LayerWeights(**absent | {"router": DenseMatrix(weights, bias), "mlps": mlps})
 
 
 @pytest.mark.parametrize(
@@ -175,17 +170,32 @@ def test_a_mixture_of_experts_matches(
 @pytest.mark.parametrize("renormalised", [True, False])
 def test_a_sigmoid_router_with_a_shared_expert_matches(launcher, renormalised):
     layer, experts = expert_layer(35), Experts(35, 3, 128, renormalised, sigmoid=True, scale=2.5)
-    layer.choice_bias, layer.shared_mlp = torch.randn(35) / 4, layer.mlps[0]
+    layer = replace(layer, choice_bias=torch.randn(35) / 4, shared_mlp=layer.mlps[0])
     x = (torch.randint(-1, 2, (5, 128)) * (torch.rand(5, 128) < 0.1)).half()
     found = mixture(launcher, layer, experts).apply(x.to(launcher.device))
+    assert error(found, mixture(None, layer, experts).apply(x.float())) < 3e-3
+
+
+@pytest.mark.parametrize(("inner", "tokens"), [(128, 11), (256, 3), (128, LONG)])
+def test_a_gated_shared_expert_joins_the_batch_only_if_it_is_as_wide(
+    launcher, inner, tokens, monkeypatch
+):
+    monkeypatch.setattr(cuda_experts, "_MOST_BATCHED_WORK", 0)  # so LONG runs them one by one
+    up, gate = exl2_matrix([(4, 128)], inner), DenseMatrix(torch.randn(1, 128).half())
+    shared, count = MlpWeights(up, up, exl2_matrix([(4, inner)], 128)), 2 if tokens == LONG else 32
+    layer = replace(expert_layer(count), shared_mlp=shared, shared_gate=gate)
+    assert CudaKernel(launcher).joins(layer.mlps[0], shared) == (inner == 128)
+    x = (torch.randint(-1, 2, (tokens, 128)) * (torch.rand(tokens, 128) < 0.1)).half()
+    found = mixture(launcher, layer, experts := Experts(count, 2, 128, True)).apply(
+        x.to(launcher.device)
+    )
     assert error(found, mixture(None, layer, experts).apply(x.float())) < 3e-3
 
 
 @pytest.mark.parametrize("sigmoid", [True, False])
 def test_a_router_chooses_only_in_the_best_groups(launcher, sigmoid):
     experts = Experts(35, 3, 128, False, sigmoid, groups=7, groups_per_token=2)
-    layer = expert_layer(35)
-    layer.choice_bias = torch.randn(35) / 4 if sigmoid else None
+    layer = replace(expert_layer(35), choice_bias=torch.randn(35) / 4 if sigmoid else None)
     x = (torch.randint(-1, 2, (9, 128)) * (torch.rand(9, 128) < 0.05)).half()
     found = mixture(launcher, layer, experts).apply(x.to(launcher.device))
     assert error(found, mixture(None, layer, experts).apply(x.float())) < 3e-3
