@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 import psutil
 import torch
 
-from common.errors import LoadError
+from common.errors import LoadError, NoRoomError
 
 OLDEST_ARCH = 75  # of the cards that our own kernels run on: Turing
 _LEFT_TO_THE_SYSTEM = 1 << 30  # bytes, of memory that a GPU shares with its host
 _HOST_BANDWIDTH = 50e9
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|MX[45]50")  # though they are Turing cards
 
 
@@ -28,6 +29,17 @@ def visible_devices(listed: Sequence[str] = ()) -> list[torch.device]:
 def imagined_card(index: int) -> torch.device:
     """Stands for a GPU that our own kernels run on, in the plan for another machine."""
     return torch.device("meta", index)
+
+
+def open_card(device: torch.device) -> None:
+    """Makes a GPU's CUDA context, which needs memory of its own. Raises NoRoomError."""
+    try:
+        free_memory(device)
+    except torch.AcceleratorError as error:
+        if getattr(error, "error_code", None) != _OUT_OF_MEMORY:
+            raise
+        message = f"Other processes hold nearly all of the memory of {device}."
+        raise NoRoomError(message) from error
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:

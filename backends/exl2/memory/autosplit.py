@@ -15,6 +15,7 @@ from backends.exl2.kernels.devices import (
     free_share,
     is_old,
     name_of,
+    open_card,
     torch_has_dropped,
 )
 from backends.exl2.memory.balance import balanced
@@ -63,6 +64,7 @@ def plan_for(
 
     @cache
     def open_device(index: int) -> Device:
+        open_card(devices[index])
         footprint = footprint_on(index)
         free = free_bytes[index] if free_bytes else free_share(devices, index)
         speed = bandwidth_of(devices[index]) if count > 1 else 1
