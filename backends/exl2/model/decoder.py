@@ -1,6 +1,6 @@
 """The decoder, as a stage for each device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -44,6 +44,12 @@ class Stage:
         Returns the residual stream, or in the last stage the input of the head. With
         `caches_only` nobody will read that, and the last layer stops once its cache is filled.
         """
+        return self._run(incoming, batch, caches_only, taps={})
+
+    def _run(
+        self, incoming: Tensor, batch: Batch, caches_only: bool, taps: Mapping[int, Tensor]
+    ) -> Tensor:
+        """`forward`, which also copies to `taps` the residual stream that enters those layers."""
         ops, update = self.ops, None
         residual = self.embedding.apply(ops, batch, incoming) if self.embedding else incoming
         inputs: Sequence[Tensor | None] = [None] * len(self.layers)
@@ -51,6 +57,10 @@ class Stage:
             ids = batch.images.as_padding(batch.ids)
             inputs = self.layer_inputs.apply(ops, residual, ids, incoming).unbind(1)
         for index, layer in enumerate(self.layers):
+            if index in taps:
+                ops.add_norm(residual, update, layer.mixer_norm, None)  # for the addition
+                taps[index].copy_(residual)
+                update = None
             if caches_only and self.head is not None and layer is self.layers[-1]:
                 layer.fill_cache(ops, residual, update, batch)
                 return residual

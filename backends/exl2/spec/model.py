@@ -34,6 +34,7 @@ class ModelSpec:
     cache_mode: CacheMode
     rope_scale: float
     rope_alpha: float | None
+    checkpoint: Checkpoint | None = None  # that `weights` are from, which may hold more
 
     @classmethod
     def read(
@@ -41,20 +42,13 @@ class ModelSpec:
     ) -> Self:
         """Reads the folder's config and the headers of its weights. Raises LoadError."""
         config = read_config(options.folder)
-        shape, mode = parse_architecture(config, options.folder), options.cache_mode
-        # The kernel that quantises a group must hold it in one half of RoPE's dimensions.
-        odd = [own for own in shape.variants if (own.head_dim | own.rotary_dim) % (2 * GROUP)]
-        if mode != "FP16" and odd:
-            logger.warning(
-                "Heads of {} dimensions, {} with RoPE, cannot be quantised: the cache is FP16.",
-                odd[0].head_dim,
-                odd[0].rotary_dim,
-            )
-            mode = "FP16"
-        weights = find_weights(reader(options.folder, config, shape.family.renames), shape)
+        shape = parse_architecture(config, options.folder)
+        mode = cache_mode_for(shape, options.cache_mode)
+        checkpoint = reader(options.folder, config, shape.family.renames)
+        weights = find_weights(checkpoint, shape)
         if isinstance(options, LoadOptions) and options.quantize:
             weights = _quantised(weights, options.quantize)
-        return cls(shape, weights, mode, options.rope_scale, options.rope_alpha)
+        return cls(shape, weights, mode, options.rope_scale, options.rope_alpha, checkpoint)
 
     def check_context(self, max_seq_len: int) -> None:
         """Raises LoadError if the context is longer than the model's learned positions."""
@@ -110,9 +104,23 @@ class ModelSpec:
         return replace(self, shape=replace(shape, ropes=ropes), rope_alpha=alpha)
 
 
+def cache_mode_for(shape: Architecture, wanted: CacheMode) -> CacheMode:
+    """The mode that is wanted, or FP16 with a warning if the model's heads do not suit it."""
+    # The kernel that quantises a group must hold it in one half of RoPE's dimensions.
+    odd = [own for own in shape.variants if (own.head_dim | own.rotary_dim) % (2 * GROUP)]
+    if wanted == "FP16" or not odd:
+        return wanted
+    logger.warning(
+        "Heads of {} dimensions, {} with RoPE, cannot be quantised: the cache is FP16.",
+        odd[0].head_dim,
+        odd[0].rotary_dim,
+    )
+    return "FP16"
+
+
 def _quantised(weights: Weights, kind: Quantisation) -> Weights:
     # Not an error: the setting outlasts a switch of models.
-    if any(matrix.is_quantised for layer in weights.layers for matrix in layer.matrices):
+    if weights.is_quantised:
         logger.warning(
             "model.quantize is {}, but the model is quantised already: it is loaded as it is.", kind
         )

@@ -210,6 +210,10 @@ class Weights:
     layer_inputs: LayerInputWeights | None = None
 
     @property
+    def is_quantised(self) -> bool:
+        return any(matrix.is_quantised for layer in self.layers for matrix in layer.matrices)
+
+    @property
     def table_bytes(self) -> int:
         """Of the tables that are read by token."""
         return self.embedding.nbytes + (self.layer_inputs.table.nbytes if self.layer_inputs else 0)
@@ -219,7 +223,7 @@ def find_weights(checkpoint: Checkpoint, shape: Architecture) -> Weights:
     """Finds every tensor that the architecture needs. Raises LoadError if one does not fit."""
     check_format(checkpoint)
     _check_switches(checkpoint, shape)
-    reader = _Reader(checkpoint, shape)
+    reader = WeightReader(checkpoint, shape)
     # The embedding and the head may both be padded beyond the vocabulary.
     embedding = reader.table("model.embed_tokens", shape.vocab_size)
     tied = shape.tied and not has_matrix(checkpoint, "lm_head")
@@ -232,7 +236,10 @@ def find_weights(checkpoint: Checkpoint, shape: Architecture) -> Weights:
     return Weights(
         embedding,
         None if shape.family.rope else reader.table("model.wpe", shape.context),
-        [_Reader(checkpoint, shape.in_layer(index)).layer(index) for index in range(shape.layers)],
+        [
+            WeightReader(checkpoint, shape.in_layer(index)).layer(index)
+            for index in range(shape.layers)
+        ],
         reader.norm("model.norm", shape.family.offset_in_last_norm),
         head,
         reader.layer_inputs() if shape.layer_input else None,
@@ -257,7 +264,9 @@ def _check_switches(checkpoint: Checkpoint, shape: Architecture) -> None:
                 )
 
 
-class _Reader:
+class WeightReader:
+    """Finds modules by their names. Each method raises LoadError if one does not fit."""
+
     def __init__(self, checkpoint: Checkpoint, shape: Architecture) -> None:
         self._checkpoint = checkpoint
         self._shape = shape
@@ -282,8 +291,8 @@ class _Reader:
         shape, (table, projection, norm) = self._shape, (f"model.{name}" for name in LAYER_INPUTS)
         return LayerInputWeights(
             self.table(table, shape.vocab_size, width := shape.layers * shape.layer_input),
-            self._matrix(projection, shape.hidden, width),
-            self._as_norm(self._tensor(f"{norm}.weight", shape.layer_input)),
+            self.matrix(projection, shape.hidden, width),
+            self._as_norm(self.tensor(f"{norm}.weight", shape.layer_input)),
         )
 
     def norm(self, key: str, has_offset: bool = True) -> Norm:
@@ -294,8 +303,8 @@ class _Reader:
             self.check(f"{key}.bias", bias.shape, self._shape.hidden)
         return self._as_norm(weight, bias, has_offset)
 
-    def layer(self, index: int) -> LayerWeights:
-        key = f"model.layers.{index}"
+    def layer(self, index: int, key: str | None = None) -> LayerWeights:
+        key = key or f"model.layers.{index}"
         shape, family, width = self._shape, self._family, self._shape.heads * self._shape.head_dim
         has_router = family.experts_beside_mlp or has_matrix(self._checkpoint, f"{key}.mlp.gate")
         experts = shape.experts if has_router else None
@@ -307,7 +316,7 @@ class _Reader:
             qkv, output, latent = self._latent_attention(attention, shape.latent)
         else:
             qkv = self._qkv(attention)
-            output = self._matrix(f"{attention}.o_proj", width, shape.hidden)
+            output = self.matrix(f"{attention}.o_proj", width, shape.hidden)
         layer = LayerWeights(
             self._pre_norm(f"{key}.input_layernorm"),
             qkv,
@@ -315,53 +324,53 @@ class _Reader:
             output,
             self._post_norm(f"{key}.post_self_attn_layernorm"),
             None if family.parallel else self._pre_norm(f"{key}.post_attention_layernorm"),
-            self._matrix(f"{mlp}.gate", shape.hidden, experts.count) if experts else None,
+            self.matrix(f"{mlp}.gate", shape.hidden, experts.count) if experts else None,
             self._experts(f"{mlp}.experts", experts) if experts else [self._mlp(mlp, shape.inner)],
             self._post_norm(f"{key}.post_mlp_layernorm"),
             delta=delta,
             latent=latent,
         )
         if family.gated_attention:
-            gate = self._matrix(f"{attention}.gate_proj", shape.hidden, width)
+            gate = self.matrix(f"{attention}.gate_proj", shape.hidden, width)
             layer = replace(layer, attention_gate=gate)
         if experts and experts.sigmoid:
-            bias = self._tensor(f"{mlp}.gate.{CHOICE_BIAS}", experts.count)
+            bias = self.tensor(f"{mlp}.gate.{CHOICE_BIAS}", experts.count)
             layer = replace(layer, choice_bias=bias.float())
         if experts and experts.shared_inner:
             shared = self._mlp(f"{mlp}.shared_experts", experts.shared_inner)
             layer = replace(layer, shared_mlp=shared)
         if experts and family.gated_shared_expert:
-            gate = self._matrix(f"{mlp}.shared_expert_gate", shape.hidden, 1)
+            gate = self.matrix(f"{mlp}.shared_expert_gate", shape.hidden, 1)
             layer = replace(layer, shared_gate=gate)
         if experts and family.experts_beside_mlp:
             layer = self._with_side_mlp(layer, key, experts)
         if shape.layer_input:
             layer = replace(layer, input_gate=self._input_gate(key))
         if family.sinks:
-            layer = replace(layer, sinks=self._tensor(f"{key}.{SINKS}", shape.heads).float())
+            layer = replace(layer, sinks=self.tensor(f"{key}.{SINKS}", shape.heads).float())
         if family.layer_scalars:
-            layer = replace(layer, stream_scale=float(self._tensor(f"{key}.{LAYER_SCALAR}", 1)))
+            layer = replace(layer, stream_scale=float(self.tensor(f"{key}.{LAYER_SCALAR}", 1)))
         return layer
 
     def _input_gate(self, key: str) -> InputGateWeights:
         hidden, width = self._shape.hidden, self._shape.layer_input
         gate, output, norm = (f"{key}.{name}" for name in INPUT_GATE)
         return InputGateWeights(
-            self._matrix(gate, hidden, width), self._matrix(output, width, hidden), self.norm(norm)
+            self.matrix(gate, hidden, width), self.matrix(output, width, hidden), self.norm(norm)
         )
 
     def _with_side_mlp(self, layer: LayerWeights, key: str, experts: Experts) -> LayerWeights:
         hidden = self._shape.hidden
-        router = self._as_norm(self._tensor(f"{key}.{ROUTER_SCALE}", hidden).float() / hidden**0.5)
+        router = self._as_norm(self.tensor(f"{key}.{ROUTER_SCALE}", hidden).float() / hidden**0.5)
         norms = {field: self.norm(f"{key}.{name}") for field, name in SIDE_NORMS.items()}
         return replace(
             layer,
             shared_mlp=self._mlp(f"{key}.mlp", self._shape.inner),
             side_norms=SideNorms(router, **norms),
-            expert_scales=self._tensor(f"{key}.{EXPERT_SCALES}", experts.count).float(),
+            expert_scales=self.tensor(f"{key}.{EXPERT_SCALES}", experts.count).float(),
         )
 
-    def _tensor(self, key: str, *wanted: int) -> Tensor:
+    def tensor(self, key: str, *wanted: int) -> Tensor:
         self.check(key, (tensor := self._checkpoint[key]).shape, *wanted)
         return tensor
 
@@ -381,7 +390,7 @@ class _Reader:
         eps = self._shape.post_norm_eps or self._shape.norm_eps
         return self.norm(key)._replace(eps=eps) if self._family.post_norms else None
 
-    def _matrix(self, key: str, rows: int, columns: int) -> Matrix:
+    def matrix(self, key: str, rows: int, columns: int) -> Matrix:
         found = read_sized(self._checkpoint, key, rows, columns)
         if self._family.transposed and not found.is_quantised:
             found = DenseMatrix(found.dequantise(), found.bias)
@@ -397,9 +406,9 @@ class _Reader:
         hidden = self._shape.hidden
         if not has_matrix(self._checkpoint, f"{key}.{fused}"):
             return tuple(
-                self._matrix(f"{key}.{name}", hidden, width) for name, width in widths.items()
+                self.matrix(f"{key}.{name}", hidden, width) for name, width in widths.items()
             )
-        whole = self._matrix(f"{key}.{fused}", hidden, sum(widths.values()))
+        whole = self.matrix(f"{key}.{fused}", hidden, sum(widths.values()))
         try:
             return split_matrix(whole, [*widths.values()], groups)
         except NotImplementedError:
@@ -409,7 +418,7 @@ class _Reader:
         shape = self._shape
         queries = shape.heads * shape.head_dim * (1 + self._family.gate_in_queries)
         if shape.cache_source is not None:
-            return (self._matrix(f"{key}.q_proj", shape.hidden, queries),)
+            return (self.matrix(f"{key}.q_proj", shape.hidden, queries),)
         keys = shape.kv_heads * shape.head_dim
         widths = {"q_proj": queries, "k_proj": keys}
         widths |= {} if shape.keys_as_values else {"v_proj": keys}
@@ -422,33 +431,33 @@ class _Reader:
     ) -> tuple[tuple[Matrix, ...], Matrix, DeltaWeights]:
         shape = self._shape
         qkv, gates = (
-            tuple(self._matrix(f"{key}.{name}", shape.hidden, width) for name, width in own.items())
+            tuple(self.matrix(f"{key}.{name}", shape.hidden, width) for name, width in own.items())
             for own in delta_inputs(shape)
         )
         delta = DeltaWeights(
             gates,
-            self._tensor(f"{key}.conv1d.weight", sizes.channels, 1, sizes.taps),
-            self._tensor(f"{key}.A_log", sizes.value_heads),
-            self._tensor(f"{key}.dt_bias", sizes.value_heads),
-            self._as_norm(self._tensor(f"{key}.norm.weight", sizes.value_dim), has_offset=False),
+            self.tensor(f"{key}.conv1d.weight", sizes.channels, 1, sizes.taps),
+            self.tensor(f"{key}.A_log", sizes.value_heads),
+            self.tensor(f"{key}.dt_bias", sizes.value_heads),
+            self._as_norm(self.tensor(f"{key}.norm.weight", sizes.value_dim), has_offset=False),
         )
-        return qkv, self._matrix(f"{key}.out_proj", sizes.width, shape.hidden), delta
+        return qkv, self.matrix(f"{key}.out_proj", sizes.width, shape.hidden), delta
 
     def _latent_attention(
         self, key: str, sizes: LatentShape
     ) -> tuple[tuple[Matrix, ...], Matrix, LatentWeights]:
         def norm(name: str, width: int) -> Norm:
-            return Norm(self._tensor(f"{key}.{name}.weight", width).float(), _LATENT_EPS)
+            return Norm(self.tensor(f"{key}.{name}.weight", width).float(), _LATENT_EPS)
 
         shape, queries = self._shape, None
         inputs = latent_inputs(shape).items()
-        qkv = tuple(self._matrix(f"{key}.{name}", shape.hidden, width) for name, width in inputs)
+        qkv = tuple(self.matrix(f"{key}.{name}", shape.hidden, width) for name, width in inputs)
         if rank := sizes.query_rank:
             width = shape.heads * (sizes.key_dim + shape.rotary_dim)
-            queries = norm("q_a_layernorm", rank), self._matrix(f"{key}.q_b_proj", rank, width)
+            queries = norm("q_a_layernorm", rank), self.matrix(f"{key}.q_b_proj", rank, width)
         width = shape.heads * (sizes.key_dim + sizes.value_dim)
-        expansion = self._matrix(f"{key}.kv_b_proj", sizes.rank, width)
-        output = self._matrix(f"{key}.o_proj", shape.heads * sizes.value_dim, shape.hidden)
+        expansion = self.matrix(f"{key}.kv_b_proj", sizes.rank, width)
+        output = self.matrix(f"{key}.o_proj", shape.heads * sizes.value_dim, shape.hidden)
         return qkv, output, LatentWeights(queries, norm("kv_a_layernorm", sizes.rank), expansion)
 
     def _qk_norm(self, key: str) -> Norm | None:
@@ -472,9 +481,9 @@ class _Reader:
         divisors = f"{key}.act.scales"
         if divisors in self._checkpoint and (self._checkpoint[divisors] != 1).any():
             raise self._lacking("AWQ's scaled activations")
-        down = self._matrix(f"{key}.down_proj", inner, self._shape.hidden)
+        down = self.matrix(f"{key}.down_proj", inner, self._shape.hidden)
         if not self._family.gated:
-            return MlpWeights(None, self._matrix(f"{key}.up_proj", self._shape.hidden, inner), down)
+            return MlpWeights(None, self.matrix(f"{key}.up_proj", self._shape.hidden, inner), down)
         gate, up = self._inputs(key, "gate_up_proj", {"gate_proj": inner, "up_proj": inner})
         return MlpWeights(gate, up, down)
 
