@@ -1,6 +1,6 @@
 """All that is known of a model before any weight is read."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from loguru import logger
@@ -34,7 +34,8 @@ class ModelSpec:
     cache_mode: CacheMode
     rope_scale: float
     rope_alpha: float | None
-    checkpoint: Checkpoint | None = None  # that `weights` are from, which may hold more
+    # That `weights` are from, which may hold more.
+    checkpoint: Checkpoint | None = field(default=None, kw_only=True)
 
     @classmethod
     def read(
@@ -48,7 +49,8 @@ class ModelSpec:
         weights = find_weights(checkpoint, shape)
         if isinstance(options, LoadOptions) and options.quantize:
             weights = _quantised(weights, options.quantize)
-        return cls(shape, weights, mode, options.rope_scale, options.rope_alpha, checkpoint)
+        rope = options.rope_scale, options.rope_alpha
+        return cls(shape, weights, mode, *rope, checkpoint=checkpoint)
 
     def check_context(self, max_seq_len: int) -> None:
         """Raises LoadError if the context is longer than the model's learned positions."""
