@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from loguru import logger
 from torch import Tensor
 
 from backends.engine.scheduling.pages import PAGE_SIZE, pages_for
 from backends.engine.scheduling.step import SchedulerOutput, Shift
 from backends.engine.tiers.mover import PageMover
-from backends.engine.transfer import staged
+from backends.engine.transfer import Download, staged
 from backends.exl2.config.architecture import Architecture
 from backends.exl2.executor.context_shift import shift_caches
 from backends.exl2.executor.cuda_graphs import GraphShape, StageGraphs, graph_shapes, shape_for
-from backends.exl2.kernels.batch import Batch, BatchLayout, count_prefills, pack
-from backends.exl2.kernels.devices import copies_arrive, on_device
+from backends.exl2.executor.micro_batches import micro_batches
+from backends.exl2.kernels.batch import Batch, BatchLayout, Span, count_prefills, pack
+from backends.exl2.kernels.devices import on_device, synchronise
 from backends.exl2.kernels.tiles import most_tiles, tile
 from backends.exl2.lora.store import AdapterStore
 from backends.exl2.model.decoder import Stage
@@ -25,8 +26,20 @@ from common.protocol.loading import ModelInfo
 _TEXT = StepImages()
 
 
+class StepInputs(NamedTuple):
+    """A step in host memory, as every stage takes it."""
+
+    step: SchedulerOutput
+    rows: int  # without a graph's padding
+    graph: GraphShape | None
+    packed: Tensor
+    spans: tuple[Span, ...]
+    tiles: Tensor | None  # if it has adapters
+    images: StepImages
+
+
 class ModelRunner:
-    """The `Executor` of a decoder whose stages are all in this process."""
+    """The `Executor` of a decoder on one device, or split by layer into a stage for each."""
 
     adapters: AdapterStore | None = None
     movers: Sequence[PageMover] = ()  # one for each pool of pages, if the cache has tiers
@@ -45,10 +58,6 @@ class ModelRunner:
         group_spares = (info.window_cache_size // PAGE_SIZE,) if info.window_cache_size else ()
         self._layout = BatchLayout(group_spares, recurrent=bool(info.states))
         self._none_sampled = torch.zeros(1, dtype=torch.int32, device=stages[0].ops.device)
-        ring = [stage.ops.device for stage in stages]  # the last hands the first its sampled ids
-        self._through_host = not all(map(copies_arrive, ring, ring[1:] + ring[:1]))
-        if self._through_host:
-            logger.warning("Copies between these GPUs lose data, so they go through host memory.")
         self._shapes = graph_shapes() if all(stage.capturable for stage in stages) else []
         self._graphs = [self._capture(stage, info, hidden) for stage in stages if self._shapes]
         # Recurrent layers may round by where their chunk starts.
@@ -69,7 +78,7 @@ class ModelRunner:
 
     def take_adapters(self, shape: Architecture, slots: int, room: Sequence[int]) -> None:
         """Sets up the adapter slots. Without them, as in a draft model, adapters are ignored."""
-        capture = partial(_capture_adapted, self.stages, self._graphs)
+        capture = partial(capture_adapted, self.stages, self._graphs)
         self.adapters = AdapterStore(self.stages, shape, slots, room, capture)
 
     def overlaps(self, step: SchedulerOutput) -> bool:
@@ -81,36 +90,51 @@ class ModelRunner:
         return shape_for(step.chunks, self._shapes)
 
     def execute(self, step: SchedulerOutput, sampled: Tensor | None) -> Tensor:
+        ids = self._none_sampled if sampled is None else sampled
+        if len(self.stages) == 1:
+            return self._run_stage(0, self._inputs(step), ids)
+        # The host waits for no GPU, so each goes on to the next piece once it has passed one on.
+        sent, pieces = Download(ids), micro_batches(step, len(self.stages))
+        return torch.cat([self._run_in_turn(self._inputs(piece), sent) for piece in pieces])
+
+    def _inputs(self, step: SchedulerOutput) -> StepInputs:
         chunks, graph = step.chunks, self._graph_for(step)
         rows = sum(chunk.size for chunk in chunks)
         padded = graph.rows if graph else rows
         array, spans = pack(chunks, padded, self._spare_page, self._layout)
-        packed = staged(array, self._last_device)
         tiles = None
         if self.adapters and any(chunk.adapter_slot is not None for chunk in chunks):
             count = most_tiles(padded, self.adapters.slots) if graph else 0
             tiles = staged(tile(chunks, count), self._last_device)
         images = self.vision.for_step(chunks, padded, self._last_device) if self.vision else _TEXT
-        flowing = self._none_sampled if sampled is None else sampled
+        return StepInputs(step, rows, graph, staged(array, self._last_device), spans, tiles, images)
+
+    def _run_in_turn(self, inputs: StepInputs, incoming: Download) -> Tensor:
+        """Passes the rows through the stages of a layer split."""
+        first_layer = 0
         for index, stage in enumerate(self.stages):
-            device = stage.ops.device
-            flowing = flowing.cpu() if self._through_host else flowing
-            with on_device(device):
-                if graph:
-                    graphs = self._graphs[index]
-                    flowing = graphs.replay(
-                        padded, packed, flowing, tiles, images.rope_positions, graph.prefills
-                    )
-                else:
-                    if self.adapters and tiles is not None:
-                        stage = self.adapters.adapted(index, tiles.to(device, non_blocking=True))
-                    here = packed.to(device, non_blocking=True)
-                    batch = Batch.unpack(here, rows, spans, self._layout, count_prefills(chunks))
-                    if self.vision:
-                        first_layer = sum(len(earlier.layers) for earlier in self.stages[:index])
-                        batch = batch.with_images(images.on(device, first_layer))
-                    flowing = stage.forward(flowing.to(device), batch, step.caches_only)
-        return flowing[:rows]
+            result = self._run_stage(index, inputs, incoming.to(stage.ops.device), first_layer)
+            if stage.head is None:
+                incoming, first_layer = Download(result), first_layer + len(stage.layers)
+        return result
+
+    def _run_stage(
+        self, index: int, inputs: StepInputs, incoming: Tensor, first_layer: int = 0
+    ) -> Tensor:
+        step, rows, graph, packed, spans, tiles, images = inputs
+        stage = self.stages[index]
+        with on_device(device := stage.ops.device):
+            if graph:
+                return self._graphs[index].replay(
+                    graph.rows, packed, incoming, tiles, images.rope_positions, graph.prefills
+                )[:rows]
+            if self.adapters and tiles is not None:
+                stage = self.adapters.adapted(index, tiles.to(device, non_blocking=True))
+            here = packed.to(device, non_blocking=True)
+            batch = Batch.unpack(here, rows, spans, self._layout, count_prefills(step.chunks))
+            if self.vision:
+                batch = batch.with_images(images.on(device, first_layer))
+            return stage.forward(incoming, batch, step.caches_only)
 
     def shift(self, shift: Shift) -> None:
         for stage in self.stages:
@@ -124,12 +148,11 @@ class ModelRunner:
             return self._head.logits(hidden)
 
     def synchronise(self) -> None:
-        for stage in self.stages:
-            if stage.ops.device.type == "cuda":
-                torch.cuda.synchronize(stage.ops.device)
+        synchronise(stage.ops.device for stage in self.stages)
 
 
-def _capture_adapted(stages: list[Stage], graphs: list[StageGraphs], store: AdapterStore) -> None:
+def capture_adapted(stages: list[Stage], graphs: list[StageGraphs], store: AdapterStore) -> None:
+    """Gives each stage's graphs their twins that apply the store's adapters."""
     for index, own in enumerate(graphs):
         with on_device(stages[index].ops.device):
             own.add_adapted(partial(store.adapted, index), store.slots)

@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from backends.exl2.executor import loader
-from backends.exl2.executor import model_runner as runner_module
 from backends.exl2.executor.loader import load
 from backends.exl2.formats import mapped_file
 from backends.exl2.kernels.cuda.launcher import CannotPin
@@ -29,14 +28,8 @@ Q_PROJ = "model.layers.0.self_attn.q_proj"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    ("folder", "direct"),
-    [(TINY, True), (TINY, False), (FIXTURES / "tiny-chat-exl3-4bpw-mcg", True)],
-    ids=["direct", "through the host", "EXL3"],
-)
-def test_a_model_split_over_two_devices_computes_the_same(device, folder, direct, monkeypatch):
-    if not direct:
-        monkeypatch.setattr(runner_module, "copies_arrive", lambda *devices: False)
+@pytest.mark.parametrize("folder", [TINY, FIXTURES / "tiny-chat-exl3-4bpw-mcg"])
+def test_a_model_split_over_two_devices_computes_the_same(device, folder):
     counting = tiny_tokenizer().encode("".join(f"{number}, " for number in range(1, 51))[:-1])
     requests = [
         GenerationRequest(counting[:length], SamplerSettings(temperature=0), 20, logprobs=1)
