@@ -28,8 +28,8 @@ class Scheduler(Generic[SequenceT]):
         idle_budget: int = 0,
         invariant_rows: int = 0,
     ) -> None:
-        """`idle_budget` applies instead if it is larger and no sequence is decoding. A chunk of
-        up to `invariant_rows` gives each token the same bits, wherever it is cut."""
+        """`idle_budget` applies instead if it is larger and no sequence is decoding. A step of
+        up to `invariant_rows` gives each token the same bits, wherever its chunks are cut."""
         self.kv_cache = kv_cache
         # Those that have pages, oldest first, but with the queue's passers last.
         self.running: list[SequenceT] = []
@@ -66,11 +66,12 @@ class Scheduler(Generic[SequenceT]):
         starts: dict[SequenceT, int] = {}
         coming: set[bytes] = set()  # digests of the pages that this step will fill
         budget = self._idle_budget if all(map(_is_reading, self.running)) else self._token_budget
+        rows = 0
         for sequence in self._candidates(coming):
             start = sequence.computed
             if not start < sequence.length <= sequence.limit or sequence in self.kv_cache.restoring:
                 continue
-            wanted = self._chunk_end(sequence, budget)
+            wanted = self._chunk_end(sequence, rows, budget)
             if sequence.images:
                 coming.update(next_page(sequence))  # its other choices wait too, and share it
                 if (wanted := readable_end(sequence, wanted, encoded)) == start:
@@ -78,7 +79,7 @@ class Scheduler(Generic[SequenceT]):
             if end := self._make_room(sequence, wanted):
                 starts[sequence], sequence.computed = start, end
                 coming.update(self.kv_cache.unpublished(sequence))
-                if (budget := budget - (end - start)) <= 0:
+                if (rows := rows + end - start) >= budget:
                     break
         # A later sequence may have preempted one that had its chunk already.
         return snapshot([entry for entry in starts.items() if entry[0].has_pages])
@@ -228,13 +229,17 @@ class Scheduler(Generic[SequenceT]):
                 sequence.restored = Counter()
         return True
 
-    def _chunk_end(self, sequence: SequenceT, budget: int) -> int:
-        """After its cache hit, a repeat of the request computes only the prompt's last page. That
-        is a chunk of its own here too, unless a longer one would give the same logits."""
+    def _chunk_end(self, sequence: SequenceT, rows: int, budget: int) -> int:
+        """Where its chunk ends, in a step that has `rows` so far.
+
+        After its cache hit, a repeat of the request computes only the prompt's last page. That
+        is a chunk of its own here too, unless a longer one would give the same logits.
+        """
         start, length = sequence.computed, sequence.length
         last_page = (length - 1) // PAGE_SIZE * PAGE_SIZE
-        reaches_end = start >= last_page or length - start <= min(budget, self._invariant_rows)
-        return min(length if reaches_end else last_page, start + budget)
+        is_invariant = rows + length - start <= min(budget, self._invariant_rows)
+        end = length if start >= last_page or is_invariant else last_page
+        return min(end, start + budget - rows)
 
     def _make_room(self, sequence: SequenceT, wanted: int) -> int | None:
         """Where its chunk can end, at most at `wanted`. The last sequences are preempted until it

@@ -1,8 +1,4 @@
-"""Cuts a long step into pieces, so that the devices of a layer split all have one at a time.
-
-With n devices and m pieces, a step takes (m + n - 1) / (n * m) of the time. But each piece reads
-or decodes every weight again, so pieces are few and not short.
-"""
+"""Cuts a long step into shorter ones, which in turn do its work, with its rows in order."""
 
 from dataclasses import replace
 
@@ -13,8 +9,30 @@ LEAST_ROWS = 512
 _PIECES_PER_STAGE = 2
 
 
+def invariant_parts(step: SchedulerOutput, most_rows: int) -> list[SchedulerOutput]:
+    """Keeps the chunks that give a next token in steps of up to `most_rows`, whose kernels sum in
+    one order. So no reply depends on what else its step has. With 0, the step stays whole."""
+    chunks = step.chunks
+    if not 0 < most_rows < sum(chunk.size for chunk in chunks):
+        return [step]
+    sampled = max((index + 1 for index, chunk in enumerate(chunks) if chunk.last), default=0)
+    parts: list[list[Chunk]] = []
+    room = 0
+    for chunk in chunks[:sampled]:
+        if chunk.size > room:
+            parts.append([])
+            room = most_rows
+        parts[-1].append(chunk)
+        room -= chunk.size
+    return [replace(step, chunks=tuple(own)) for own in [*parts, chunks[sampled:]] if own]
+
+
 def micro_batches(step: SchedulerOutput, stages: int) -> list[SchedulerOutput]:
-    """Steps of about equal size, which in turn do the work of this one, with its rows in order."""
+    """Pieces of about equal size, so that the devices of a layer split all have one at a time.
+
+    With n devices and m pieces, a step takes (m + n - 1) / (n * m) of the time. But each piece
+    reads or decodes every weight again, so pieces are few and not short.
+    """
     rows = sum(chunk.size for chunk in step.chunks)
     count = min(rows // LEAST_ROWS, _PIECES_PER_STAGE * stages)
     if stages == 1 or count < 2:

@@ -14,7 +14,7 @@ from backends.engine.transfer import Download, staged
 from backends.exl2.config.architecture import Architecture
 from backends.exl2.executor.context_shift import shift_caches
 from backends.exl2.executor.cuda_graphs import GraphShape, StageGraphs, graph_shapes, shape_for
-from backends.exl2.executor.micro_batches import micro_batches
+from backends.exl2.executor.micro_batches import invariant_parts, micro_batches
 from backends.exl2.kernels.batch import Batch, BatchLayout, Span, count_prefills, pack
 from backends.exl2.kernels.devices import on_device, synchronise
 from backends.exl2.kernels.tiles import most_tiles, tile
@@ -60,9 +60,9 @@ class ModelRunner:
         self._none_sampled = torch.zeros(1, dtype=torch.int32, device=stages[0].ops.device)
         self._shapes = graph_shapes() if all(stage.capturable for stage in stages) else []
         self._graphs = [self._capture(stage, info, hidden) for stage in stages if self._shapes]
+        self._ordered_rows = max((own.rows for own in self._shapes), default=0)
         # Recurrent layers may round by where their chunk starts.
-        prefill_rows = [own.rows for own in self._shapes if own.prefills and not info.states]
-        self.invariant_rows = max(prefill_rows, default=0)
+        self.invariant_rows = 0 if info.states else self._ordered_rows
 
     def _capture(self, stage: Stage, info: ModelInfo, hidden: int) -> StageGraphs:
         device, rows = stage.ops.device, max(self._shapes).rows
@@ -91,11 +91,16 @@ class ModelRunner:
 
     def execute(self, step: SchedulerOutput, sampled: Tensor | None) -> Tensor:
         ids = self._none_sampled if sampled is None else sampled
-        if len(self.stages) == 1:
-            return self._run_stage(0, self._inputs(step), ids)
-        # The host waits for no GPU, so each goes on to the next piece once it has passed one on.
-        sent, pieces = Download(ids), micro_batches(step, len(self.stages))
-        return torch.cat([self._run_in_turn(self._inputs(piece), sent) for piece in pieces])
+        parts, stages = invariant_parts(step, self._ordered_rows), len(self.stages)
+        pieces = [piece for part in parts for piece in micro_batches(part, stages)]
+        if stages == 1:
+            results = (self._run_stage(0, self._inputs(piece), ids) for piece in pieces)
+        else:
+            # The host waits for no GPU, so each goes on to the next piece once it has passed one.
+            sent = Download(ids)
+            results = (self._run_in_turn(self._inputs(piece), sent) for piece in pieces)
+        # A graph's result lasts only until the next is replayed.
+        return torch.cat([own.clone() for own in results]) if pieces[1:] else next(results)
 
     def _inputs(self, step: SchedulerOutput) -> StepInputs:
         chunks, graph = step.chunks, self._graph_for(step)

@@ -72,6 +72,13 @@ def test_the_last_page_joins_a_chunk_whose_bits_do_not_depend_on_its_start(lengt
     assert [scheduler.schedule().chunks[0].size for _ in sizes] == sizes
 
 
+def test_a_last_page_waits_if_others_make_its_step_too_long_for_that():
+    scheduler = Scheduler(KVCacheManager(PagePool(8)), 64, max_running=4, invariant_rows=40)
+    for first in (0, 100):
+        scheduler.add(Sequence(range(first, first + 30), limit=30))
+    assert [chunk.size for chunk in scheduler.schedule().chunks] == [30, 16]
+
+
 def test_replies_come_before_even_the_shortest_prompt_and_last_pages_before_the_rest(scheduler):
     replying = decoding(scheduler, range(3))
     scheduler.update(replying, Append(5))
