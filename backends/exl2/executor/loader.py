@@ -14,6 +14,7 @@ from loguru import logger
 from backends.engine.speculation.draft_states import DRAFT_STATES
 from backends.exl2.executor.context_shift import most_shifts
 from backends.exl2.executor.model_runner import ModelRunner
+from backends.exl2.executor.tensor_parallel import TensorParallelRunner, with_kernels_for_shards
 from backends.exl2.executor.tier_setup import open_tiers
 from backends.exl2.kernels.cuda.launcher import CannotPin
 from backends.exl2.kernels.devices import name_of, on_device
@@ -22,6 +23,9 @@ from backends.exl2.memory.load_plan import LoadPlan, ModelPlacement, plan_load
 from backends.exl2.memory.plan import Sizes
 from backends.exl2.memory.window_cache import widest
 from backends.exl2.model.builder import build_stage
+from backends.exl2.model.decoder import Stage
+from backends.exl2.spec.model import ModelSpec
+from backends.exl2.spec.shards import Shard
 from backends.exl2.vision.loading import load_vision
 from backends.exl2.vision.step_images import Vision
 from common.errors import LoadError
@@ -80,7 +84,8 @@ def _load(options: LoadOptions, on_progress: OnProgress, devices: Sequence[torch
         on_progress(1, 1)  # the plan has left it out, so its count ends here
     first_device = planned.main.parts[0].kernels.ops.device
     vision = load_vision(planned.tower, first_device) if planned.tower else None
-    runner, info, _ = _build(planned.main, planned, plan.sizes, on_progress, vision)
+    main = with_kernels_for_shards(planned.main, options)
+    runner, info, _ = _build(main, planned, plan.sizes, on_progress, vision)
     # A double chunk would push every other chat out of a window cache.
     may_double = plan.spare_chunk_tokens >= chunk_size and not info.window_cache_size
     extra_chunk = chunk_size if may_double else 0
@@ -112,24 +117,28 @@ def _build(
     on_progress: OnProgress,
     vision: Vision | None = None,
 ) -> Loaded:
-    shape = placement.model.shape
+    shape, division = placement.model.shape, placement.division
     model, loaded = placement.model.stretched(sizes.max_seq_len), count(1)
+    modules = 1 + sum(len(part.layers) for part in placement.parts)
     stages, weight_bytes, cache_bytes, expert_bytes = [], 0, 0, 0
-    for kernels, layers, has_head in placement.parts:
+    for index, (kernels, layers, has_head) in enumerate(placement.parts):
         device = kernels.ops.device
         with on_device(device):
             before = _allocated(device)
             stage = build_stage(
-                model,
+                Shard.of(model, division, index) if division else model,
                 kernels,
                 layers,
                 has_head,
                 sizes.cache_size,
-                lambda: on_progress(next(loaded), shape.layers + 1),
+                lambda: on_progress(next(loaded), modules),
                 sizes.window_cache_size,
                 sizes.states,
             )
         stages.append(stage)
+        if division and not has_head:
+            model = _with_table_of(stage, model)
+            layers = range(0)  # the last device counts each layer, whole
         expert_bytes += size_of_experts(model, kernels, layers)
         cache_bytes += (own := sum(layer.mixer.cache_bytes for layer in stage.layers))
         if device.type == "cuda":
@@ -159,9 +168,19 @@ def _build(
         states=sizes.states,
         state_bytes=state_bytes,
         most_shifts=0 if sizes.window_cache_size or sizes.states else most_shifts(model),
-        split="layer" if stages[1:] else "none",
+        split="tensor" if division else "layer" if stages[1:] else "none",
     )
+    if division:
+        shards = [Shard.of(model, division, rank) for rank in range(len(stages))]
+        return Loaded(TensorParallelRunner(shards, stages, info, vision), info)
     return Loaded(ModelRunner(stages, info, shape.hidden, vision), info)
+
+
+def _with_table_of(stage: Stage, model: ModelSpec) -> ModelSpec:
+    """The model with the stage's embedding table, if that is pinned: all GPUs can read it."""
+    if not (stage.embedding and stage.embedding.table.is_pinned()):
+        return model
+    return replace(model, weights=replace(model.weights, embedding=stage.embedding.table))
 
 
 def _set_aside(device: torch.device, size: int) -> None:

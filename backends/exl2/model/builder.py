@@ -55,7 +55,7 @@ def build_stage(
     caches = _allocate(specs, ops, {None: cache_size, WINDOW_GROUP: window_cache_size}, states)
     layers = []
     for index, spec, cache in zip(indices, specs, caches, strict=True):
-        layers.append(build_layer(spec, weights.layers[index], kernels, cache))
+        layers.append(build_layer(spec, model.layer_weights(index), kernels, cache))
         on_module()
     capturable = ops.capturable and not any(layer.is_host_bound for layer in layers)
     _warn_of_slow_paths(model, kernels, indices, capturable)

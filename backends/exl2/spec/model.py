@@ -19,7 +19,7 @@ from backends.exl2.spec.layers import (
     MoeSpec,
     StateSpec,
 )
-from backends.exl2.spec.weights import Weights, find_weights
+from backends.exl2.spec.weights import LayerWeights, Weights, find_weights
 from common.errors import LoadError
 from common.protocol.loading import CacheMode, DraftOptions, LoadOptions, Quantisation
 from common.storage.model_files import read_config
@@ -93,6 +93,10 @@ class ModelSpec:
         return LayerSpec(
             attention, mlp, CacheSpec(shape.kv_heads, vectors, group, shape.cache_source, rank)
         )
+
+    def layer_weights(self, index: int) -> LayerWeights:
+        """What a device gets of that layer: all of it, unless this is a `Shard`."""
+        return self.weights.layers[index]
 
     def stretched(self, max_seq_len: int) -> Self:
         """A copy with the user's RoPE settings applied. An unset alpha suits `max_seq_len`."""

@@ -47,7 +47,7 @@ class CudaOps(TorchOps):
             raise KernelUnavailable("it has no kernel for recurrent heads of these sizes")
         super().__init__(launcher.device, torch.half)
         self.sampling = sampling_kernels(launcher)
-        self._launcher = launcher
+        self.launcher = launcher
         self._pin_embedding = pin_embedding
         self._tiles = {
             (own.kv_heads, own.head_dim): AttentionTiles.of(own, launcher.card)
@@ -59,7 +59,7 @@ class CudaOps(TorchOps):
     def scratch(self, shape: Architecture) -> int:
         # The results of splits: once in the memory of the graphs, and once outside it.
         floats = max(
-            AttentionTiles.of(own, self._launcher.card).most_teams * (own.head_dim + 4)
+            AttentionTiles.of(own, self.launcher.card).most_teams * (own.head_dim + 4)
             for own in shape.variants
         )
         return 2 * 4 * shape.heads * MAX_SPLITS * floats
@@ -68,14 +68,16 @@ class CudaOps(TorchOps):
         return 0
 
     def embedding_table(self, table: Tensor) -> Tensor:
+        if table.is_pinned():  # by another GPU of a tensor split
+            return table
         if self._pin_embedding:
-            return self._launcher.host_tensor(table.shape, torch.half).copy_(table)
+            return self.launcher.host_tensor(table.shape, torch.half).copy_(table)
         return torch.empty(table.shape, dtype=torch.half, device=self.device).copy_(table)
 
     def embed(self, table: Tensor, ids: Tensor, sampled: Tensor) -> Tensor:
         rows, width = len(ids), table.shape[1]
         residual = torch.empty(rows, width, dtype=torch.float32, device=self.device)
-        self._launcher.kernel("embed")((rows, 1, 1), 256, table, ids, sampled, residual, width)
+        self.launcher.kernel("embed")((rows, 1, 1), 256, table, ids, sampled, residual, width)
         return residual
 
     def add_norm(
@@ -87,7 +89,7 @@ class CudaOps(TorchOps):
         values, own_norm, scale, stream_scale = update or (None, None, 0, 1)
         variant = {"CENTRED": int(norm.centred), "UPDATE_NORM": int(own_norm is not None)}
         variant |= {"IDENTITY": int(norm.is_identity), "SCALED": int(stream_scale != 1)}
-        self._launcher.kernel("add_norm", WIDTH=width, THREADS=threads, **variant)(
+        self.launcher.kernel("add_norm", WIDTH=width, THREADS=threads, **variant)(
             (rows, 1, 1),
             threads,
             residual,
@@ -107,7 +109,7 @@ class CudaOps(TorchOps):
     def store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         rows, width = qkv.shape
         rotation, norm = attention.rotation, attention.norm
-        self._launcher.kernel(
+        self.launcher.kernel(
             "store",
             **self._defines(attention),
             ROTARY=rotation.dims,
@@ -146,7 +148,7 @@ class CudaOps(TorchOps):
         if prefills:
             self._attend_chunks(queries, attention, batch, prefills, out)
             if (rotated := attention.format.quantised) or places is not None:
-                kernel = self._launcher.kernel("place")
+                kernel = self.launcher.kernel("place")
                 kernel((rows, 1, 1), 256, out, bounds, places, width, rotated, shared=2 * width)
         # An image's few rows are done again, so that the kernels for prompts stay causal.
         for _, own, length, _ in batch.images.two_way_under(attention.window):
@@ -156,10 +158,10 @@ class CudaOps(TorchOps):
     def recur(
         self, inputs: Tensor, gates: Tensor, layer: Recurrence, batch: Batch, places: Tensor | None
     ) -> Tensor:
-        return delta_rule.recur(self._launcher, inputs, gates, layer, batch, places)
+        return delta_rule.recur(self.launcher, inputs, gates, layer, batch, places)
 
     def adapt(self, x: Tensor, products: Sequence[Tensor], site: LoraSite, tiles: Tensor) -> None:
-        adapt(self._launcher, x, products, site, tiles)
+        adapt(self.launcher, x, products, site, tiles)
 
     def _tiles_of(self, attention: Attention) -> AttentionTiles:
         return self._tiles[attention.kv_heads, attention.head_dim]
@@ -187,11 +189,11 @@ class CudaOps(TorchOps):
     ) -> None:
         count, tiles = rows.stop - rows.start, self._tiles_of(attention)
         # Teams that fill the card. If only the device knows the count, it sizes them itself.
-        sharing = 2 * self._launcher.card.multiprocessors // (count * tiles.head_blocks)
+        sharing = 2 * self.launcher.card.multiprocessors // (count * tiles.head_blocks)
         blocks = count * min(max(sharing, 1), MAX_SPLITS) if replies is None else tiles.most_teams
         blocks = min(blocks, tiles.most_teams)
         partials = min(count, blocks), attention.heads, MAX_SPLITS, attention.head_dim + 4
-        self._launcher.kernel(
+        self.launcher.kernel(
             "attend_rows", **self._defines(attention), WARPS=tiles.row_warps, MAX_SPLITS=MAX_SPLITS
         )(
             (tiles.head_blocks, blocks, 1),
@@ -222,13 +224,13 @@ class CudaOps(TorchOps):
         tokens, defines = len(queries), self._defines(attention)
         tiles, group = self._tiles_of(attention), attention.heads // attention.kv_heads
         assert tiles.chunk is not None
-        hopper = self._launcher.card.arch == 90
+        hopper = self.launcher.card.arch == 90
         if hopper and attention.head_dim == 128 and not attention.format.quantised:
-            kernel = self._launcher.kernel("attend_hopper", **defines)
+            kernel = self.launcher.kernel("attend_hopper", **defines)
             rows, warps, shared = 128, 8, _HOPPER_SHARED
         else:
             defines |= {"ROW_TILES": tiles.chunk.row_tiles, "KEYS": tiles.chunk.keys}
-            kernel = self._launcher.kernel("attend_chunk", **defines)
+            kernel = self.launcher.kernel("attend_chunk", **defines)
             rows, warps, shared = 64 * tiles.chunk.row_tiles, 4, tiles.chunk.shared_bytes
         kernel(
             (attention.kv_heads, most_tiles(tokens * group, prefills.most, rows), tiles.parts),

@@ -11,6 +11,7 @@ from backends.exl2.formats import DenseMatrix
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.cuda import compiler
 from backends.exl2.kernels.cuda.compiler import SOURCES, cached_kernel, checked, compile_kernel
+from backends.exl2.kernels.cuda.exchange import CudaExchange
 from backends.exl2.kernels.cuda.launcher import Card, open_launcher
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.ops import CudaOps
@@ -40,6 +41,9 @@ class Recorder:
     def kernel(self, name, **defines):
         self.wanted.add((name, tuple(defines.items())))
         return lambda *arguments, shared=0: None
+
+    def host_tensor(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype)
 
 
 def kernels_of_an_8b_model(card, folder):
@@ -85,6 +89,8 @@ def kernels_of_an_8b_model(card, folder):
     ops.sampling.draw(residual, residual)
     ops.sampling.score(residual, residual, 1)
     ops.sampling.shape(*[residual] * 4)
+    exchange = CudaExchange([recorder] * 2, 8)
+    exchange.all_to_all(0, exchange.all_reduce(0, residual), residual)
     return recorder.wanted
 
 

@@ -23,7 +23,7 @@ static Index threadIdx, blockIdx, blockDim, gridDim;
 #define INLINE inline
 #define CALLED __attribute__((noinline)) static  // inlined, it would take seconds to compile
 #define KERNEL(...) static void
-#define assert(condition) if (!(condition)) _longjmp(emulator::scheduler, 1)
+#define assert(condition) if (!(condition)) emulator::wait_at(emulator::never)  // and so deadlocks
 #define __device__
 #define __grid_constant__
 #define __shared__ static
@@ -36,7 +36,7 @@ struct Thread { ucontext_t start; jmp_buf resume; Barrier* barrier; int opened; 
 static Thread threads[1024];
 alignas(16) static char stacks[1024][1 << 16];
 static char* dynamic_shared;
-static Barrier block, teams[15], warps[32];
+static Barrier block, teams[15], warps[32], never;
 static jmp_buf scheduler;
 static void (*body)();
 

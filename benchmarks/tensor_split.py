@@ -1,0 +1,123 @@
+"""Times, on one GPU, a card's share of a tensor split of the 70B shape, and an exchange.
+
+usage: tensor_split.py FOLDER [LAYERS]   (the shape is written there, cut to LAYERS: 8 unless given)
+
+The layers' time is scaled to all 80, and the head's is added. A step has 512 tokens of context in
+each stream, and no sampler. None of this is a speed of two cards.
+"""
+
+import gc
+import sys
+from array import array
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from make_model import SHAPES, write_model
+
+from backends.engine.scheduling.pages import pages_for
+from backends.engine.scheduling.step import Chunk, SchedulerOutput
+from backends.exl2.executor.loader import load
+from backends.exl2.executor.model_runner import ModelRunner
+from backends.exl2.kernels.cuda.exchange import CudaExchange
+from backends.exl2.kernels.cuda.launcher import open_launcher
+from common.protocol.loading import LoadOptions
+
+SHAPE, GPU = SHAPES["70b"], torch.device("cuda:0")
+STREAMS, CONTEXT, EXCHANGES = (1, 8), 512, 100
+
+
+def milliseconds(work, repeats=20):
+    """The least of three means."""
+    times = []
+    for _ in range(3):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        work()  # so that the host is ahead
+        start.record()
+        for _ in range(repeats):
+            work()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) / repeats)
+    return min(times)
+
+
+def step_of(streams):
+    pages = pages_for(CONTEXT)
+    tables = [array("i", range(index * pages, (index + 1) * pages)) for index in range(streams)]
+    return SchedulerOutput(
+        tuple(Chunk(0, CONTEXT - 1, CONTEXT, array("i", [0]), own, True) for own in tables)
+    )
+
+
+def step_times(stage, info):
+    """By streams: the milliseconds of a step, if the stage had all the shape's layers."""
+    runner, times = ModelRunner([stage], info, SHAPE.hidden), {}
+    for attention in stage.attention:
+        attention.keys.normal_(), attention.values.normal_()
+    for streams in STREAMS:
+        layers = partial(runner.execute, step_of(streams), None)
+        head = partial(runner.logits, layers())
+        scale = SHAPE.layers / len(stage.layers)
+        times[streams] = scale * milliseconds(layers) + milliseconds(head)
+    return times
+
+
+def whole_times(options):
+    runner, info, _ = load(options, devices=[GPU])
+    return step_times(runner.stages[0], info)
+
+
+def share_times(options):
+    """Of the card with the head: without exchanges, and with them but never kept waiting."""
+    runner, info, _ = load(replace(options, tensor_parallel=True), devices=[GPU] * 2)
+    rank = runner.ranks[-1]
+    with rank.exchange.rehearsal():
+        return step_times(rank.stage, info), step_times(runner.stages[-1], info)
+
+
+def round_trip(rows):
+    """The microseconds of a sum between two streams, through host memory."""
+    exchange = CudaExchange([open_launcher(GPU) for _ in range(2)], SHAPE.hidden)
+    x = torch.zeros(rows, SHAPE.hidden, dtype=torch.half, device=GPU)
+    graphs, side = [torch.cuda.CUDAGraph() for _ in range(2)], torch.cuda.Stream()
+    with exchange.rehearsal():
+        for rank, graph in enumerate(graphs):
+            exchange.all_reduce(rank, x)
+            with torch.cuda.graph(graph):
+                for _ in range(EXCHANGES):
+                    exchange.all_reduce(rank, x)
+            graph.replay()
+
+    def both():
+        with torch.cuda.stream(side):
+            graphs[0].replay()
+        graphs[1].replay()
+
+    time = milliseconds(both, repeats=1 if rows > 32 else 5)
+    torch.cuda.synchronize()
+    return 1000 * time / EXCHANGES
+
+
+@torch.inference_mode()
+def main(folder, layers=8):
+    if not folder.exists():
+        write_model(folder, SHAPE._replace(layers=layers))
+    options = LoadOptions(folder, max_seq_len=max(STREAMS) * CONTEXT, chunk_size=256)
+    whole = whole_times(options)
+    gc.collect()
+    torch.cuda.empty_cache()
+    shares = share_times(options)
+    print("| Streams | Whole model | One of two shares | With its exchanges' kernels |")
+    print("| ---: | ---: | ---: | ---: |")
+    for streams, time in whole.items():
+        parts = (f"{own[streams]:.2f} ms ({own[streams] / time:.1%})" for own in shares)
+        print(f"| {streams} | {time:.2f} ms | {' | '.join(parts)} |", flush=True)
+    print("\n| Tokens | An exchange's round trip |\n| ---: | ---: |")
+    for rows in (1, 8, 32, 512):
+        print(f"| {rows} | {round_trip(rows):.1f} µs |", flush=True)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), *map(int, sys.argv[2:]))
