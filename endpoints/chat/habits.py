@@ -41,6 +41,14 @@ class Habits(NamedTuple):
 
 
 @lru_cache(maxsize=16)
+def switches_by_effort(template: ChatTemplate) -> bool:
+    """Whether the template's `reasoning_effort` can be only none or high, as Mistral Small 4's."""
+    efforts, in_parts = ("none", "medium", "high"), {*habits_of(template, False).roles_in_parts}
+    trials = (_rendered(template, False, ["user"], in_parts, reasoning_effort=it) for it in efforts)
+    return "reasoning_effort" in template.source and [*map(bool, trials)] == [True, False, True]
+
+
+@lru_cache(maxsize=16)
 def habits_of(template: ChatTemplate, has_tools: bool) -> Habits:
     """Returns the habits of a template, or of its variant for conversations with tools."""
     in_parts: set[str] = set()
@@ -91,7 +99,9 @@ def _shows(template: ChatTemplate, has_tools: bool, roles: list[str], in_parts: 
     return all(f"text {place}." in prompt for place, role in enumerate(roles) if role != "call")
 
 
-def _rendered(template: ChatTemplate, has_tools: bool, roles: list[str], in_parts: set[str]) -> str:
+def _rendered(
+    template: ChatTemplate, has_tools: bool, roles: list[str], in_parts: set[str], **settings: str
+) -> str:
     """The prompt for messages of these roles, or nothing if the template refuses them. The role
     `call` is the assistant's call of a tool."""
     turns = []
@@ -104,7 +114,7 @@ def _rendered(template: ChatTemplate, has_tools: bool, roles: list[str], in_part
         if turn["role"] in in_parts:
             turn["content"] = as_parts(turn["content"])
         turns.append(turn)
-    variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": True}
+    variables = {"bos_token": "", "eos_token": "", "add_generation_prompt": True, **settings}
     tools = [_TOOL] if has_tools else None
     try:
         return template.render(variables | {"messages": turns, "tools": tools}).text

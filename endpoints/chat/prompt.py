@@ -10,7 +10,7 @@ from common.errors import RequestError
 from common.grammar.constraints import ReasoningBlock
 from endpoints.chat.chat import Chat
 from endpoints.chat.framing import Envelope, envelope_of, reasoning_tags
-from endpoints.chat.habits import gets_tools
+from endpoints.chat.habits import gets_tools, switches_by_effort
 from endpoints.chat.rendering import render_conversation, require_template
 from endpoints.http.json_text import Json
 from endpoints.schemas.messages import Message
@@ -69,6 +69,8 @@ def _variables(served: ServedModel, chat: Chat, budget: int | None) -> Json:
         variables["enable_thinking"] = True
     elif chat.thinking is not None:
         variables["enable_thinking"] = chat.thinking
+    if "enable_thinking" in variables and switches_by_effort(require_template(served)):
+        variables["reasoning_effort"] = "high" if variables["enable_thinking"] else "none"
     if gets_tools(require_template(served), chat):
         variables["tools"] = [tool.definition for tool in chat.tools]
     return variables

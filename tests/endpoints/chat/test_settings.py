@@ -137,3 +137,15 @@ def test_tabbyapis_older_templates_get_the_tools_as_text():
     source = '{% set tool_start = "<|calls|>" %}{{ tools_json }}'
     assert prompt_of(source) == "[]"
     assert '"name": "f"' in prompt_of(source, Chat(HELLO, [Tool("f")]))
+
+
+@pytest.mark.parametrize(
+    ("thinking", "effort", "shown"),
+    [(True, "medium", "high"), (True, None, "high"), (False, "low", "none"), (None, None, "own")],
+)
+def test_a_template_with_two_efforts_gets_one_of_them(thinking, effort, shown):
+    source = """{% if reasoning_effort | default('none') not in ('none', 'high') %}\
+{{ raise_exception('No') }}{% endif %}{{ reasoning_effort | default('own') }}"""
+    variables = {"reasoning_effort": effort} if effort else {}
+    chat = Chat(HELLO, thinking=thinking, template_vars=variables)
+    assert prompt_of(source, chat) == shown
