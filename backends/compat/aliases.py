@@ -107,10 +107,13 @@ NAMES: Names = {
     "backends.exl2.devices": {"plan_for": "backends.exl2.memory.autosplit:plan_for"},
     "backends.exl2.footprint": {"measure": "backends.compat.decoder:measure"},
     "backends.exl2.kernels.cuda.matrices": {
-        "MOST_PACKED_TOKENS": "backends.exl2.kernels.cuda.product:MOST_PACKED_TOKENS",
+        "MOST_PACKED_TOKENS": "backends.exl2.kernels.cuda.sums:MOST_PACKED_TOKENS",
         "MOST_TOKEN_TILES": "backends.exl2.kernels.cuda.product:MOST_TOKEN_TILES",
         "Product": "backends.exl2.kernels.cuda.product:Product",
         "warps_per_strip": "backends.exl2.kernels.cuda.product:warps_per_strip",
+    },
+    "backends.exl2.kernels.cuda.product": {
+        "MOST_PACKED_TOKENS": "backends.exl2.kernels.cuda.sums:MOST_PACKED_TOKENS",
     },
     "backends.exl2.kernels.cuda.packing": {
         "Coding": "backends.exl2.kernels.cuda.packed:Coding",

@@ -11,7 +11,7 @@ from torch import Tensor
 from backends.engine.scheduling.step import Chunk
 from backends.exl2.kernels.batch import PLAIN, Batch, BatchLayout, count_prefills, pack
 from backends.exl2.kernels.batch_images import BatchImages
-from backends.exl2.kernels.cuda.product import MOST_PACKED_TOKENS
+from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS
 from backends.exl2.kernels.tiles import TILE_ROWS, most_tiles
 from backends.exl2.model.decoder import Stage
 

@@ -1,5 +1,6 @@
 """A mixture of experts in a few launches, none of which the host waits for."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from torch import Tensor
 from backends.exl2.config.architecture import Experts
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
-from backends.exl2.kernels.cuda.product import MOST_PACKED_TOKENS, PackedProduct, compiled_tiles
+from backends.exl2.kernels.cuda.product import PackedProduct, compiled_tiles
+from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS, Sums
 from backends.exl2.kernels.matrices import Projection
 from backends.exl2.kernels.tiles import most_tiles
 
@@ -65,7 +67,8 @@ class ExpertBatch(ABC):
         self._blocks_done = torch.zeros(1, dtype=torch.int32, device=launcher.device)
         weights = 3 * width * experts.inner  # an expert's
         rows = max(_MOST_BATCHED_WORK // weights, MOST_PACKED_TOKENS)
-        self.most_tokens = rows * experts.count // experts.per_token
+        most_tokens = rows * experts.count // experts.per_token
+        self.most_tokens = sys.maxsize if launcher.sums is Sums.ORDERED else most_tokens
 
     @abstractmethod
     def _run(self, x: Tensor, routes: Routes) -> Tensor:

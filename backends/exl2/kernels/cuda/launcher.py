@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from backends.exl2.kernels.cuda.compiler import cached_kernel, checked
+from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.devices import OLDEST_ARCH, arch_of
 from backends.exl2.kernels.matrices import KernelUnavailable
 from common.errors import LoadError
@@ -61,6 +62,7 @@ class Launcher(Protocol):
 
     device: torch.device
     card: Card
+    sums: Sums
 
     def kernel(self, name: str, **defines: int) -> Kernel:
         """Returns the kernel `name` of `name`.cu, compiled with `defines` as macros."""
@@ -80,7 +82,7 @@ def c_value(argument: Argument) -> Any:
     return ctypes.c_void_p() if argument is None else argument
 
 
-def open_launcher(device: torch.device) -> Launcher:
+def open_launcher(device: torch.device, sums: Sums = Sums.FP32) -> Launcher:
     """Returns the device's launcher. Raises KernelUnavailable if our kernels cannot run there."""
     if device.type == "meta":
         return _ImaginedLauncher(device)
@@ -97,7 +99,7 @@ def open_launcher(device: torch.device) -> Launcher:
     )
     imitated = _imitated_card()
     try:
-        launcher = _DriverLauncher(device, imitated or card, as_ptx=imitated is not None)
+        launcher = _DriverLauncher(device, imitated or card, sums, as_ptx=imitated is not None)
         torch.cuda.synchronize(device)  # makes the context in which a kernel can be loaded
         launcher.kernel("activate")
     except (ImportError, OSError, RuntimeError) as error:
@@ -121,6 +123,7 @@ class _ImaginedLauncher:
 
     device: torch.device
     card: Card = _IMITABLE["RTX3090"]
+    sums: Sums = Sums.FP32
 
     def kernel(self, name: str, **defines: int) -> Kernel:
         raise TypeError("An imagined card runs no kernel.")
@@ -132,11 +135,12 @@ class _ImaginedLauncher:
 class _DriverLauncher:
     """A Launcher on the CUDA driver API. Its device must be torch's current one when it is used."""
 
-    def __init__(self, device: torch.device, card: Card, as_ptx: bool) -> None:
+    def __init__(self, device: torch.device, card: Card, sums: Sums, as_ptx: bool) -> None:
         from cuda.bindings import driver
 
         self.device = device
         self.card = card
+        self.sums = sums
         self._as_ptx = as_ptx
         self._driver = driver
         self._kernels: dict[tuple[object, ...], Kernel] = {}

@@ -7,7 +7,6 @@ from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from backends.exl2.config.architecture import Activation
 from backends.exl2.formats import Matrix
@@ -16,8 +15,6 @@ from backends.exl2.kernels.cuda.packed import SLAB_ROWS, Packed
 from backends.exl2.kernels.cuda.packers import packer_of
 from backends.exl2.kernels.cuda.packing import Arena, DeviceMatrix, pack
 
-# Above this, decoding each weight once for cuBLAS beats decoding it for every block of tokens.
-MOST_PACKED_TOKENS = 256
 MOST_TOKEN_TILES = 4  # of 8 tokens, in a block of `multiply`; more take `multiply_wide`
 _MOST_WIDE_TILES = 8
 _RUN = 4  # as in product.cuh
@@ -136,22 +133,22 @@ class PackedProduct:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        if len(x) <= MOST_PACKED_TOKENS or self._output == Output.FLOATS:
+        if self._launcher.sums.are_ordered(len(x)) or self._output == Output.FLOATS:
             return self._multiply(self.description, x)
         if self._output == Output.GATED:
             return self.activate(*self.ups_and_gates(x))
-        return linear(x, self._decoded(self._parts), self._bias)
+        return self._by_cublas(x, self._parts, self._bias)
 
     def ups_and_gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a gated product's up and gate projections, before `activate`."""
-        if len(x) <= MOST_PACKED_TOKENS:
+        if self._launcher.sums.are_ordered(len(x)):
             apart = Product.from_buffer_copy(self.description)
             apart.output, apart.columns = Output.HALVES, 2 * self._columns
             gate, up = self._multiply(apart, x).chunk(2, dim=1)
         else:
             biases = (None, None) if self._bias is None else self._bias.chunk(2)
             gate, up = (
-                linear(x, self._decoded([part]), bias)
+                self._by_cublas(x, [part], bias)
                 for part, bias in zip(self._parts, biases, strict=True)
             )
         return up, gate
@@ -205,12 +202,12 @@ class PackedProduct:
             )
         return y
 
-    def _decoded(self, parts: list[DeviceMatrix]) -> Tensor:
-        """Dequantises to FP16. Torch's allocator gives every product the same memory for it."""
+    def _by_cublas(self, x: Tensor, parts: list[DeviceMatrix], bias: Tensor | None) -> Tensor:
+        """Dequantises to FP16 first. Torch's allocator gives every product the same memory."""
         columns = [part.layout.columns for part in parts]
         rows, device = parts[0].layout.rows, self._launcher.device
         dense = torch.empty(sum(columns), rows, dtype=torch.half, device=device)
         for (layout, _), out in zip(parts, dense.split(columns), strict=True):
             grid = -(-layout.slabs // 4), layout.strips, 1
             self._launcher.kernel("dequantise", **self._defines)(grid, 4 * WARP, layout, out)
-        return dense
+        return self._launcher.sums.linear(x, dense, bias)

@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import Exl3Matrix
@@ -17,7 +17,6 @@ from backends.exl2.kernels.cuda.launcher import WARP, Argument, Kernel, Launcher
 from backends.exl2.kernels.cuda.packers import packer_of
 from backends.exl2.kernels.cuda.packing import Arena
 from backends.exl2.kernels.cuda.product import (
-    MOST_PACKED_TOKENS,
     Output,
     PackedProduct,
     activate,
@@ -62,7 +61,7 @@ class TrellisProduct(PackedProduct):
         return self._apart(self._multiply(self.description, inputs[0]))
 
     def decoded(self, inputs: Tensor) -> Sequence[Tensor]:
-        return [linear(x, self._decoded([q])) for x, q in zip(inputs, self._parts, strict=True)]
+        return [self._by_cublas(x, [q], None) for x, q in zip(inputs, self._parts, strict=True)]
 
     def routed(self, inputs: Tensor, table: Tensor, routes: Routes) -> Sequence[Tensor]:
         return self._apart(self.by_experts(inputs[0], table, routes.tiles, routes.token_tiles))
@@ -144,7 +143,7 @@ class RotatedProduct:
             own = inputs[len(raw) : len(raw) + len(product.widths)]
             if routes:
                 raw += product.routed(own, table, routes)
-            elif own.shape[1] <= MOST_PACKED_TOKENS or self.output == Output.FLOATS:
+            elif self.launcher.sums.are_ordered(own.shape[1]) or self.output == Output.FLOATS:
                 raw += product.packed(own)
             else:
                 raw += product.decoded(own)

@@ -15,6 +15,7 @@ from backends.exl2.kernels.cuda.exchange import CudaExchange
 from backends.exl2.kernels.cuda.launcher import Card, open_launcher
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.ops import CudaOps
+from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.lora_site import LoraSite
 from backends.exl2.spec.cache import BITS, CacheFormat
 from backends.exl2.spec.parameters import Attention, Norm, Rotation, Update
@@ -34,6 +35,7 @@ class Recorder:
     """A launcher that only notes which kernels are asked for."""
 
     device = CPU
+    sums = Sums.FP32
 
     def __init__(self, card):
         self.card, self.wanted = card, set()

@@ -12,7 +12,8 @@ from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.cuda import experts as cuda_experts
 from backends.exl2.kernels.cuda.matrices import CudaKernel
-from backends.exl2.kernels.cuda.product import MOST_PACKED_TOKENS, Output, PackedProduct
+from backends.exl2.kernels.cuda.product import Output, PackedProduct
+from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS
 from backends.exl2.kernels.matrices import HostBound
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from backends.exl2.layers.moe import build_moe

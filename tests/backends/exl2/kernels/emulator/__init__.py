@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from backends.exl2.kernels.cuda.compiler import SOURCES
 from backends.exl2.kernels.cuda.launcher import c_value
+from backends.exl2.kernels.cuda.sums import Sums
 
 FLAGS = [
     *("-std=c++20", "-O1", "-march=native", "-fPIC", "-fno-strict-aliasing", "-fno-exceptions"),
@@ -28,6 +29,7 @@ LIBRARIES = ["-nodefaultlibs", "-lm", "-lc", "-lgcc"]
 
 class EmulatedLauncher:
     device = torch.device("cpu")
+    sums = Sums.FP32
 
     def __init__(self, card, folder):
         self.card = card
