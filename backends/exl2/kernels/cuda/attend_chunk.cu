@@ -2,7 +2,8 @@
 //
 // Each of a block's four warps has ROW_TILES tiles of 16 rows. Keys and values pass through shared
 // memory KEYS at a time, each arriving while the other is in use. Those runs start at multiples of
-// KEYS, so a token's result is the same wherever its chunk was cut.
+// KEYS, so a token's result is the same wherever its chunk was cut. A LATENT cache's keys are read
+// once, and the next wait until they have served as values.
 #include <cache.cuh>
 #include <softmax.cuh>
 
@@ -10,7 +11,7 @@ constexpr int THREADS = 128, ROWS = 64 * ROW_TILES;
 constexpr int PITCH = HEAD_DIM + 8;  // halves; keeps the eight rows of a tile on different banks
 constexpr int PIECES = HEAD_DIM / 8, KEY_TILES = KEYS / 8;
 // The sums of a wider head would not fit in registers, so the blocks along z each take a part of them.
-constexpr int PARTS = (HEAD_DIM + 255) / 256, OWN_PIECES = PIECES / PARTS;
+constexpr int PARTS = (VALUE_DIM + 255) / 256, OWN_PIECES = VALUE_DIM / 8 / PARTS;
 
 // Eight threads copy a vector, so a thread takes the same place in every page.
 INLINE void copy_vector(u16* shared, const u16* vector) {
@@ -28,7 +29,7 @@ attend_chunk(const u16* queries, int query_stride, int tokens, const char* keys,
   begin_overlap();
   DYNAMIC_SHARED(u16, shared_queries);
   u16* shared_keys = shared_queries + ROWS * PITCH;
-  u16* shared_values = shared_keys + KEYS * PITCH;
+  u16* shared_values = shared_keys + (LATENT ? VALUE_AT : KEYS * PITCH);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, kv_head = blockIdx.x;
   const ChunkRows<ROWS> rows(bounds, tokens, positions);
   if (!rows.exist()) return wait_for_input();
@@ -77,7 +78,7 @@ attend_chunk(const u16* queries, int query_stride, int tokens, const char* keys,
   for (int first = first_key; first <= latest; first += KEYS) {
     wait_for_copies();
     __syncthreads();
-    fetch(shared_values, values);
+    if (!LATENT) fetch(shared_values, values);
     find_slots(first + KEYS);
 
     float scores[ROW_TILES][KEY_TILES][4] = {};
@@ -97,9 +98,12 @@ attend_chunk(const u16* queries, int query_stride, int tokens, const char* keys,
       }
     }
 
-    wait_for_copies();
-    __syncthreads();
-    if (first + KEYS <= latest) fetch(shared_keys, keys);
+    const auto fetch_next_keys = [&] {
+      wait_for_copies();
+      __syncthreads();
+      if (first + KEYS <= latest) fetch(shared_keys, keys);
+    };
+    if (!LATENT) fetch_next_keys();
 
     const bool masked = first + KEYS - 1 > earliest || latest - first >= window;
 #pragma unroll
@@ -124,6 +128,7 @@ attend_chunk(const u16* queries, int query_stride, int tokens, const char* keys,
         }
       }
     }
+    if (LATENT) fetch_next_keys();
   }
 
 #pragma unroll

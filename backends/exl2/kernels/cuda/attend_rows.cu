@@ -9,12 +9,12 @@
 constexpr int GROUP = HEADS / KV_HEADS, GROUP_TILES = (GROUP + 7) / 8;
 constexpr int TILE_HEADS = GROUP < 8 ? GROUP : 8;
 // The sums of a wider head would not fit in registers, so each of the WARPS is then several, which
-// take a part of the values each.
-constexpr int PARTS = (HEAD_DIM + 255) / 256, THREADS = WARPS * PARTS * 32;
-constexpr int KEY_PIECES = (HEAD_DIM + 31) / 32, VALUE_PIECES = (HEAD_DIM + 63) / 64 / PARTS;
+// each take a part of the dimensions.
+constexpr int PARTS = (VALUE_DIM + 255) / 256, THREADS = WARPS * PARTS * 32;
+constexpr int KEY_PIECES = (HEAD_DIM + 31) / 32 / PARTS, VALUE_PIECES = (VALUE_DIM + 63) / 64 / PARTS;
 constexpr int SPLIT_PAGES = 4 * WARPS;  // fewer would cost more to join than they save
 // A partial result: the weighted sum of values, then the largest score and the sum of weights.
-constexpr int PARTIAL = HEAD_DIM + 4, LARGEST = HEAD_DIM, WEIGHT = HEAD_DIM + 1;
+constexpr int PARTIAL = VALUE_DIM + 4, LARGEST = VALUE_DIM, WEIGHT = VALUE_DIM + 1;
 
 INLINE bool exists(int piece) { return HEAD_DIM % 64 == 0 || piece < HEAD_DIM / 8; }
 
@@ -45,13 +45,23 @@ INLINE Joined join(const float* partials, int count, int stride, int dim, Load l
   return all;
 }
 
+// Two warps each have a part of the same scores. They take two buffers in turn, so one barrier will do.
+INLINE void add_other_part(float (&products)[2][4], int turn) {
+  static_assert(PARTS <= 2);
+  __shared__ float4 parts[2][THREADS];
+  parts[turn][threadIdx.x] = {products[0][0], products[0][1], products[1][0], products[1][1]};
+  sync_team(threadIdx.x / 64, 64);
+  const float4 other = parts[turn][threadIdx.x ^ 32];
+  products[0][0] += other.x, products[0][1] += other.y, products[1][0] += other.z, products[1][1] += other.w;
+}
+
 // A team of `sharing` blocks serves a row. This block is the one numbered `share` in its team.
 INLINE void attend_row(int row, int team, int sharing, int share, const u16* queries, int query_stride,
                        const char* keys, const char* values, const int* positions, int sees_to,
                        const int* page_starts, const int* all_pages, int window, float scale, float cap,
                        const float* sinks, const int* places, u16* out, float* split_results, int* splits_done) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 / PARTS, g = lane / 4, t = lane % 4;
-  const int first_dim = threadIdx.x / 32 % PARTS * VALUE_PIECES * 64;
+  const int part = threadIdx.x / 32 % PARTS, first_dim = part * VALUE_PIECES * 64, first_piece = part * KEY_PIECES * 4 + t;
   const int kv_head = blockIdx.x / GROUP_TILES, first_head = kv_head * GROUP + blockIdx.x % GROUP_TILES * 8;
   const int heads = min(TILE_HEADS, (kv_head + 1) * GROUP - first_head);
   const int newest = max(positions[row], sees_to), oldest = max(positions[row] + 1 - window, 0);
@@ -74,10 +84,10 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
   const auto write = [&](int head, int dim, const Joined& result) {
     float value[1] = {result.value / with_sink<SINKS>(result.weight, sinks, first_head + head, result.largest)};
     if (QUANTISED) hadamard(value);
-    const int column = (first_head + head) * HEAD_DIM + dim;
-    out[(size_t)row * HEADS * HEAD_DIM + (places ? __ldg(places + column) : column)] = to_half(value[0]);
+    const int column = (first_head + head) * VALUE_DIM + dim;
+    out[(size_t)row * HEADS * VALUE_DIM + (places ? __ldg(places + column) : column)] = to_half(value[0]);
   };
-  if (places && threadIdx.x == 0) prefetch(places + first_head * HEAD_DIM, heads * HEAD_DIM * 4);
+  if (places && threadIdx.x == 0) prefetch(places + first_head * VALUE_DIM, heads * VALUE_DIM * 4);
   wait_for_input();
 
   // Scores are Q @ K.T with head g in row g. Only sums over dimensions matter, so each lane takes
@@ -86,7 +96,7 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
   const u16* own_query = queries + (size_t)row * query_stride + (first_head + min(g, heads - 1)) * HEAD_DIM;
 #pragma unroll
   for (int i = 0; i < KEY_PIECES; i++)
-    query[i] = exists(i * 4 + t) ? ((const uint4*)own_query)[i * 4 + t] : uint4{};
+    query[i] = exists(first_piece + i * 4) ? ((const uint4*)own_query)[first_piece + i * 4] : uint4{};
 
   __shared__ float warp_results[TILE_HEADS][WARPS][PARTIAL];
   __shared__ int done_before;
@@ -104,12 +114,12 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
       for (int half = 0; half < 2; half++)
 #pragma unroll
         for (int i = 0; i < KEY_PIECES; i++)
-          key[half][i] = piece_at(keys, page, min(half * 8 + g, last), i * 4 + t);
+          key[half][i] = piece_at(keys, page, min(half * 8 + g, last), first_piece + i * 4);
 #pragma unroll
       for (int k = 0; k < 4; k++)
 #pragma unroll
         for (int i = 0; i < VALUE_PIECES; i++)
-          value[k][i] = piece_at(values, page, min(k / 2 * 8 + 2 * t + k % 2, last), first_dim / 8 + i * 8 + g);
+          value[k][i] = piece_at(values, page, min(k / 2 * 8 + 2 * t + k % 2, last), (VALUE_AT + first_dim) / 8 + i * 8 + g);
       if (index + 2 * WARPS < end) prefetch_page(index + 2 * WARPS);
 
       float products[2][4] = {}, scores[4], page_largest = largest;
@@ -121,6 +131,7 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
           mma(products[half], {query[i].x, 0, query[i].y, 0}, b.x, b.y);
           mma(products[half], {query[i].z, 0, query[i].w, 0}, b.z, b.w);
         }
+      if (PARTS > 1) add_other_part(products, index / WARPS % 2);
 #pragma unroll
       for (int k = 0; k < 4; k++) {
         const int position = index * PAGE_SIZE + k / 2 * 8 + 2 * t + k % 2;
@@ -163,19 +174,19 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
 #pragma unroll
       for (int e = 0; e < 16; e++) {
         const int head = 2 * t + e % 2, dim = first_dim + i * 64 + g * 8 + e / 2;
-        if (head < heads && dim < HEAD_DIM) warp_results[head][warp][dim] = sums[i][e / 4][e % 4];
+        if (head < heads && dim < VALUE_DIM) warp_results[head][warp][dim] = sums[i][e / 4][e % 4];
       }
     __syncthreads();
-    for (int item = threadIdx.x; item < heads * HEAD_DIM; item += THREADS) {
-      const int head = item / HEAD_DIM, dim = item % HEAD_DIM;
+    for (int item = threadIdx.x; item < heads * VALUE_DIM; item += THREADS) {
+      const int head = item / VALUE_DIM, dim = item % VALUE_DIM;
       const Joined result =
           join<WARPS>(warp_results[head][0], WARPS, PARTIAL, dim, [](const float* p) { return *p; });
       if (splits == 1) {
         write(head, dim, result);
       } else {
-        float* part = own_results + (head * MAX_SPLITS + split) * PARTIAL;
-        part[dim] = result.value;
-        if (dim == 0) part[LARGEST] = result.largest, part[WEIGHT] = result.weight;
+        float* own = own_results + (head * MAX_SPLITS + split) * PARTIAL;
+        own[dim] = result.value;
+        if (dim == 0) own[LARGEST] = result.largest, own[WEIGHT] = result.weight;
       }
     }
   }
@@ -192,8 +203,8 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
     if (threadIdx.x == 0) *done = 0;
     __threadfence();
   }
-  for (int item = threadIdx.x; item < heads * HEAD_DIM; item += THREADS) {
-    const int head = item / HEAD_DIM, dim = item % HEAD_DIM;
+  for (int item = threadIdx.x; item < heads * VALUE_DIM; item += THREADS) {
+    const int head = item / VALUE_DIM, dim = item % VALUE_DIM;
     write(head, dim, join<8>(own_results + head * MAX_SPLITS * PARTIAL, splits, PARTIAL, dim,
                              [](const float* p) { return __ldcg(p); }));
   }

@@ -29,15 +29,16 @@ class AttentionTiles(NamedTuple):
     @classmethod
     def of(cls, shape: Architecture, card: Card) -> Self:
         group, head_dim = shape.heads // shape.kv_heads, shape.head_dim
-        parts = -(-head_dim // _MOST_SUMS)
+        value_dim, runs = shape.value_dim, 1 if shape.latent else 2  # of keys, and of values
+        parts = -(-value_dim // _MOST_SUMS)
         # The warps' results must fit the 48 KB of static shared memory.
-        warps = next(warps for warps in (8, 4, 2) if warps * min(group, 8) * head_dim <= 8192)
+        warps = next(warps for warps in (8, 4, 2) if warps * min(group, 8) * value_dim <= 8192)
         # The largest tiles whose sums fit in registers and whose operands fit in shared memory.
         fitting = (
             ChunkTiles(row_tiles, keys, shared)
             for row_tiles, keys in ((2, 64), (1, 64), (1, 32), (1, 16))
-            if row_tiles * head_dim <= parts * _MOST_SUMS
-            and (shared := (64 * row_tiles + 2 * keys) * (head_dim + 8) * 2) <= card.shared_bytes
+            if row_tiles * value_dim <= parts * _MOST_SUMS
+            and (shared := (64 * row_tiles + runs * keys) * (head_dim + 8) * 2) <= card.shared_bytes
         )
         head_blocks = shape.kv_heads * -(-group // 8)
         most_teams = -(-4 * card.multiprocessors // (head_blocks * parts))

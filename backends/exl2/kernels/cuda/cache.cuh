@@ -4,6 +4,9 @@
 #include <common.cuh>
 
 constexpr bool QUANTISED = CACHE_BITS < 16;
+// In a latent cache the keys are the values too: a value is its key's last VALUE_DIM dimensions.
+constexpr int VALUE_AT = HEAD_DIM - VALUE_DIM;
+constexpr bool LATENT = VALUE_AT > 0;
 constexpr int HIGH_AT = HEAD_DIM / 2, SCALES_AT = HEAD_DIM * CACHE_BITS / 8;
 constexpr int VECTOR_BYTES = SCALES_AT + (QUANTISED ? HEAD_DIM / 16 : 0);
 

@@ -41,7 +41,8 @@ class CudaOps(TorchOps):
             odd_norm = normed_heads and own.head_dim.bit_count() > 1
             widths = own.hidden | own.inner | own.layer_input
             odd_size = (own.head_dim | own.rotary_dim) % 16 or widths % 8
-            if odd_norm or odd_size or (own.head_dim > 256 and own.head_dim != 512):
+            odd_latent = own.latent and (own.head_dim | own.value_dim) % 64
+            if odd_norm or odd_size or odd_latent or (own.value_dim > 256 and own.value_dim != 512):
                 raise KernelUnavailable(f"it has no kernel for heads of {own.head_dim} dimensions")
         if shape.delta_net and not delta_rule.suits(shape.delta_net):
             raise KernelUnavailable("it has no kernel for recurrent heads of these sizes")
@@ -59,7 +60,7 @@ class CudaOps(TorchOps):
     def scratch(self, shape: Architecture) -> int:
         # The results of splits: once in the memory of the graphs, and once outside it.
         floats = max(
-            AttentionTiles.of(own, self.launcher.card).most_teams * (own.head_dim + 4)
+            AttentionTiles.of(own, self.launcher.card).most_teams * (own.value_dim + 4)
             for own in shape.variants
         )
         return 2 * 4 * shape.heads * MAX_SPLITS * floats
@@ -106,6 +107,10 @@ class CudaOps(TorchOps):
         )
         return out
 
+    def normalise(self, x: Tensor, norm: Norm, places: Tensor | None) -> Tensor:
+        zeros = x.new_zeros(x.shape, dtype=torch.float32)
+        return self.add_norm(zeros, Update(x.contiguous()), norm, places)
+
     def store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         rows, width = qkv.shape
         rotation, norm = attention.rotation, attention.norm
@@ -140,7 +145,7 @@ class CudaOps(TorchOps):
     def attend(
         self, queries: Tensor, attention: Attention, batch: Batch, places: Tensor | None
     ) -> Tensor:
-        rows, width = len(queries), attention.heads * attention.head_dim
+        rows, width = len(queries), attention.heads * attention.value_dim
         out = torch.empty(rows, width, dtype=torch.half, device=self.device)
         prefills = batch.prefills if self._tiles_of(attention).chunk else None
         bounds = prefills.bounds if prefills else None
@@ -171,6 +176,7 @@ class CudaOps(TorchOps):
             "HEADS": attention.heads,
             "KV_HEADS": attention.kv_heads,
             "HEAD_DIM": attention.head_dim,
+            "VALUE_DIM": attention.value_dim,
             "CACHE_BITS": attention.format.bits,
             "CAPPED": int(attention.cap is not None),
             "SINKS": int(attention.sinks is not None),
@@ -192,7 +198,7 @@ class CudaOps(TorchOps):
         sharing = 2 * self.launcher.card.multiprocessors // (count * tiles.head_blocks)
         blocks = count * min(max(sharing, 1), MAX_SPLITS) if replies is None else tiles.most_teams
         blocks = min(blocks, tiles.most_teams)
-        partials = min(count, blocks), attention.heads, MAX_SPLITS, attention.head_dim + 4
+        partials = min(count, blocks), attention.heads, MAX_SPLITS, attention.value_dim + 4
         self.launcher.kernel(
             "attend_rows", **self._defines(attention), WARPS=tiles.row_warps, MAX_SPLITS=MAX_SPLITS
         )(
@@ -224,8 +230,8 @@ class CudaOps(TorchOps):
         tokens, defines = len(queries), self._defines(attention)
         tiles, group = self._tiles_of(attention), attention.heads // attention.kv_heads
         assert tiles.chunk is not None
-        hopper = self.launcher.card.arch == 90
-        if hopper and attention.head_dim == 128 and not attention.format.quantised:
+        hopper = self.launcher.card.arch == 90 and not attention.format.quantised
+        if hopper and attention.head_dim == attention.value_dim == 128:
             kernel = self.launcher.kernel("attend_hopper", **defines)
             rows, warps, shared = 128, 8, _HOPPER_SHARED
         else:

@@ -94,12 +94,11 @@ struct ChunkRows {
 
   INLINE int head(int row) const { return blockIdx.x * GROUP + pair(row) % GROUP; }
 
-  template <typename Half>
-  INLINE Half* vector(Half* all, int stride, int row) const {
+  INLINE const u16* vector(const u16* all, int stride, int row) const {
     return all + (size_t)token(row) * stride + head(row) * HEAD_DIM;
   }
 
   INLINE u16* result(u16* out, int row) const {
-    return first + row < end ? vector(out, HEADS * HEAD_DIM, row) : nullptr;
+    return first + row < end ? out + ((size_t)token(row) * HEADS + head(row)) * VALUE_DIM : nullptr;
   }
 };

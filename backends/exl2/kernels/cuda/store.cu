@@ -1,7 +1,7 @@
 // Gives a token's queries their position in place, and writes its keys and values to the cache.
 // One block a token. A row of qkv holds HEADS queries, then KV_HEADS keys and as many values.
 // With KEYS_AS_VALUES it ends after the keys, which are read again as the values. With
-// QUERIES_ONLY it ends before them, and nothing is cached.
+// QUERIES_ONLY it ends before them, and nothing is cached. A LATENT cache takes only keys.
 //
 // RoPE turns the first ROTARY dimensions: neighbours if INTERLEAVED, and otherwise their two
 // halves. Before it, queries and keys get an RMS norm if NORM is 1, or a LayerNorm if it is 2. That
@@ -10,7 +10,7 @@
 #include <cache.cuh>
 
 // Each of a vector's THREADS takes two pieces, so that it has both dimensions of a pair.
-constexpr int THREADS = HEAD_DIM / 16, VECTORS = QUERIES_ONLY ? HEADS : HEADS + 2 * KV_HEADS;
+constexpr int THREADS = HEAD_DIM / 16, VECTORS = HEADS + (QUERIES_ONLY ? 0 : LATENT ? 1 : 2) * KV_HEADS;
 constexpr int ITEMS = VECTORS * THREADS;
 constexpr int GIVEN = KEYS_AS_VALUES && !QUERIES_ONLY ? HEADS + KV_HEADS : VECTORS;  // vectors in a row of qkv
 constexpr int PAIRED = INTERLEAVED ? 0 : ROTARY / 16;  // threads whose two pieces turn together

@@ -62,6 +62,7 @@ def test_queries_grow_beyond_the_original_context(launcher, tmp_path):
     "case",
     [
         "Glm4MoeForCausalLM",
+        "Mistral4ForCausalLM",
         "Gemma4ForConditionalGeneration",
         "Olmo3ForCausalLM",
         "Qwen3NextForCausalLM",
