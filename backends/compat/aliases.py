@@ -104,7 +104,10 @@ NAMES: Names = {
         "why_unreadable": "backends.compat.exllamav2_converter:why_unreadable",
     },
     "backends.exl2.decoder": {"Layer": "backends.compat.decoder:Layer"},
-    "backends.exl2.devices": {"plan_for": "backends.exl2.memory.autosplit:plan_for"},
+    "backends.exl2.devices": {
+        "copies_arrive": "backends.compat.devices:copies_arrive",
+        "plan_for": "backends.exl2.memory.autosplit:plan_for",
+    },
     "backends.exl2.footprint": {"measure": "backends.compat.decoder:measure"},
     "backends.exl2.kernels.cuda.matrices": {
         "MOST_PACKED_TOKENS": "backends.exl2.kernels.cuda.sums:MOST_PACKED_TOKENS",

@@ -116,9 +116,3 @@ def free_memory(device: torch.device) -> int:
 def free_share(devices: Sequence[torch.device], index: int) -> int:
     """The free memory of one logical device. Those that are the same device share it equally."""
     return free_memory(devices[index]) // devices.count(devices[index])
-
-
-def copies_arrive(source: torch.device, target: torch.device) -> bool:
-    """Whether a copy between two devices arrives. On some boards it gives zeros, and no error."""
-    probe = torch.arange(1.0, 4097.0)
-    return torch.equal(probe.to(source).to(target).cpu(), probe)
