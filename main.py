@@ -65,13 +65,15 @@ def _serve(arguments: argparse.Namespace) -> None:
 
 def _bench(arguments: argparse.Namespace) -> None:
     from backends.bench.report import run_benchmark
+    from backends.bench.splits import compare_splits
     from common.config.setup import setup_at_start
     from common.errors import ConfigError
 
     config, model_name = _config_and_model(arguments)
     if model_name is None:
         raise ConfigError("Name the model to measure, with --model-name.")
-    report = run_benchmark(setup_at_start(config, model_name).options, arguments.streams)
+    run = compare_splits if arguments.compare_splits else run_benchmark
+    report = run(setup_at_start(config, model_name).options, arguments.streams)
     print(report.model_dump_json() if arguments.json else report.table())
 
 

@@ -22,6 +22,10 @@ class Decoding(BaseModel):
     tokens_per_s: float
     limit_tokens_per_s: float
 
+    @property
+    def label(self) -> str:
+        return f"{self.streams} stream{'s' * (self.streams > 1)}"
+
 
 class Report(BaseModel):
     """The results of a benchmark."""
@@ -34,6 +38,15 @@ class Report(BaseModel):
     decoding: list[Decoding]
     prefill_tokens: int
     prefill_tokens_per_s: float
+
+    @property
+    def prefill_label(self) -> str:
+        return f"Prefill, {self.prefill_tokens:,} tokens"
+
+    def speeds(self) -> dict[str, float]:
+        """Tokens a second, by the label of their row."""
+        decoding = {run.label: run.tokens_per_s for run in self.decoding}
+        return decoding | {self.prefill_label: self.prefill_tokens_per_s}
 
     def table(self) -> str:
         """Formats the results for a terminal."""
@@ -48,10 +61,9 @@ class Report(BaseModel):
         ]
         for run in self.decoding:
             speed, limit = run.tokens_per_s, run.limit_tokens_per_s
-            label = f"{run.streams} stream{'s' * (run.streams > 1)}"
-            lines.append(row(label, f"{speed:,.1f}", f"{limit:,.1f}", f"{speed / limit:.0%}"))
-        label = f"Prefill, {self.prefill_tokens:,} tokens"
-        return "\n".join([*lines, row(label, f"{self.prefill_tokens_per_s:,.1f}", "", "").rstrip()])
+            lines.append(row(run.label, f"{speed:,.1f}", f"{limit:,.1f}", f"{speed / limit:.0%}"))
+        prefill = row(self.prefill_label, f"{self.prefill_tokens_per_s:,.1f}", "", "")
+        return "\n".join([*lines, prefill.rstrip()])
 
 
 def run_benchmark(options: LoadOptions, streams: Iterable[int]) -> Report:
@@ -68,8 +80,9 @@ async def _run(options: LoadOptions, streams: Iterable[int], speeds: dict[str, f
         model = await EngineClient.load(options, show)
     try:
         info = model.info
-        # The GPUs of a split take turns, so together they cannot beat the fastest.
-        bandwidth = max(speeds[name] for name in info.device.split(" + "))
+        each = [speeds[name] for name in info.device.split(" + ")]
+        # The GPUs of a layer split take turns, so together they cannot beat the fastest.
+        bandwidth = sum(each) if info.split == "tensor" else max(each)
         work, decoding = Work.suited_to(info), []
         for count in work.stream_counts(streams, info):
             logger.info("Timing {} at a time", count)

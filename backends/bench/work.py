@@ -24,7 +24,7 @@ class Work(NamedTuple):
         """Returns the workload of benchmarks/load.py, cut to the context. A CPU gets an eighth."""
         if info.max_seq_len < _LEAST_CONTEXT:
             raise ConfigError(f"The benchmark needs a max_seq_len of {_LEAST_CONTEXT} or more.")
-        half, prefill = (32, 512) if info.device == "CPU" else (256, 4096)
+        half, prefill = (32, 512) if info.device.startswith("CPU") else (256, 4096)
         half = min(half, info.max_seq_len // 2)
         return cls(half, half, min(prefill, info.max_seq_len - 1))
 

@@ -54,7 +54,10 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "tortie bench [--streams N ...] [--json] [--config PATH] [--KEY VALUE ...]"
+    parser.usage = (
+        "tortie bench [--streams N ...] [--compare-splits] [--json] [--config PATH] "
+        "[--KEY VALUE ...]"
+    )
     parser.description = "Prints a model's speed beside the limit that its device's memory sets."
     parser.add_argument(
         "--streams",
@@ -63,6 +66,11 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         default=[1, 8, 32],
         metavar="N",
         help="How many replies to generate at once, for each row. The default is 1 8 32.",
+    )
+    parser.add_argument(
+        "--compare-splits",
+        action="store_true",
+        help="Measure with and without tensor parallelism, on several GPUs.",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON in place of a table.")
     _add_settings(parser)

@@ -7,12 +7,15 @@ from dataclasses import replace
 
 import pytest
 
+from backends.bench import report as report_module
+from backends.bench import splits
 from backends.bench.report import Decoding, Report
+from backends.bench.splits import SplitComparison, compare_splits
 from backends.bench.timing import Arrival, decoding_rate
 from backends.bench.work import Work
 from common.config.cli import parse_arguments
 from common.errors import ConfigError
-from common.protocol.loading import ModelInfo
+from common.protocol.loading import LoadOptions, ModelInfo
 from tests.server import FIXTURES, ROOT
 
 CACHE_PER_TOKEN = 131072
@@ -55,19 +58,21 @@ def test_the_rate_counts_from_when_every_stream_has_begun():
     assert decoding_rate([Arrival(*arrival) for arrival in arrivals]) == 5 / 2
 
 
+REPORT = Report(
+    name="cat",
+    info=INFO,
+    bandwidth_bytes_per_s=3e12,
+    decoding=[
+        Decoding(streams=1, tokens_per_s=100, limit_tokens_per_s=400),
+        Decoding(streams=8, tokens_per_s=1500, limit_tokens_per_s=3000),
+    ],
+    prefill_tokens_per_s=20000,
+    **Work(256, 128, 4096)._asdict(),
+)
+
+
 def test_the_table():
-    report = Report(
-        name="cat",
-        info=INFO,
-        bandwidth_bytes_per_s=3e12,
-        decoding=[
-            Decoding(streams=1, tokens_per_s=100, limit_tokens_per_s=400),
-            Decoding(streams=8, tokens_per_s=1500, limit_tokens_per_s=3000),
-        ],
-        prefill_tokens_per_s=20000,
-        **Work(256, 128, 4096)._asdict(),
-    )
-    assert report.table().splitlines() == [
+    assert REPORT.table().splitlines() == [
         "cat on H100, with the cuda kernel",
         "4,000 MB of weights, FP16 cache, memory at 3,000 GB/s",
         "Each stream samples 128 tokens after 256 of prompt",
@@ -77,6 +82,34 @@ def test_the_table():
         "8 streams                  1,500.0       3,000.0     50%",
         "Prefill, 4,096 tokens     20,000.0",
     ]
+
+
+def test_the_table_of_both_splits_compares_only_like_work():
+    changes = {"info": replace(INFO, device="A + B", split="tensor"), "prefill_tokens": 2047}
+    changes["decoding"] = [Decoding(streams=1, tokens_per_s=140, limit_tokens_per_s=800)]
+    comparison = SplitComparison(layer=REPORT, tensor=REPORT.model_copy(update=changes))
+    assert comparison.table().splitlines() == [
+        "cat on A + B",
+        "",
+        "Tokens/s               One device  By tensor  Ratio",
+        "1 stream                    100.0      140.0   1.40",
+        "8 streams                 1,500.0",
+        "Prefill, 4,096 tokens    20,000.0",
+        "Prefill, 2,047 tokens               20,000.0",
+    ]
+
+
+def test_both_splits_are_run_and_one_device_has_none_to_compare(monkeypatch):
+    monkeypatch.setattr(report_module, "measure_bandwidths", lambda options: {"CPU": 1e9})
+    options = LoadOptions(FIXTURES / "random-qwen2", max_seq_len=64, kernel="torch")
+    halves = replace(options, devices=("cpu", "cpu"), gpu_split=(0.0045, 0.0045))
+    found = compare_splits(halves, [1])
+    assert (found.layer.info.split, found.layer.bandwidth_bytes_per_s) == ("layer", 1e9)
+    assert (found.tensor.info.split, found.tensor.bandwidth_bytes_per_s) == ("tensor", 2e9)
+
+    monkeypatch.setattr(splits, "run_benchmark", lambda options, streams: REPORT)
+    with pytest.raises(ConfigError, match="cat gets no tensor split on H100"):
+        compare_splits(options, [1])
 
 
 def test_settings_stand_on_either_side_of_the_command(capsys):
