@@ -109,8 +109,8 @@ model:
   # No effect: Tortie's own engine runs the model.
   backend: exllamav2
 
-  # The matrix kernel: cuda (Turing and newer), exllamav2 (older cards and ROCm), torch (any
-  # device), or auto for the first of these that suits the machine.
+  # The matrix kernel: cuda (Turing and newer), exllamav2 (older cards and ROCm), cpu (without a
+  # GPU), torch (any device; exact, but slow), or auto for the first of these that suits.
   kernel: auto
 
   # Quantise an FP16 or BF16 model as it loads: int8 (also called eetq), fp8, nf4 or fp4.

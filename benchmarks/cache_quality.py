@@ -51,11 +51,11 @@ def main():
     logger.add(sys.stderr, level="WARNING")
 
     ids = Tokenizer(folder).encode(TEXT)[:TOKENS]
-    expected = second_half(LoadOptions(folder), ids)
+    expected = second_half(LoadOptions(folder, kernel="torch"), ids)
     print(f"The last {len(expected)} of {len(ids)} tokens")
 
     def report(label, mode):
-        options = LoadOptions(folder, cache_mode=mode)
+        options = LoadOptions(folder, kernel="torch", cache_mode=mode)
         comparison = Comparison()
         comparison.add(expected, second_half(options, ids))
         difference = comparison.result()

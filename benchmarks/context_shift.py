@@ -72,9 +72,11 @@ def main():
 
     ids = Tokenizer(arguments.model).encode(TEXT)
     following = torch.tensor(ids[HEAD + MOST * CUT + HISTORY + 1 :][:PROBE])
-    expected = logprobs(load(LoadOptions(arguments.model, CONTEXT)).runner, ids, 0)
+    expected = logprobs(load(LoadOptions(arguments.model, CONTEXT, kernel="torch")).runner, ids, 0)
     for mode in arguments.modes:
-        runner, info, _ = load(LoadOptions(arguments.model, CONTEXT, cache_mode=mode))
+        runner, info, _ = load(
+            LoadOptions(arguments.model, CONTEXT, kernel="torch", cache_mode=mode)
+        )
         for shifts in sorted({0, 1, min(info.most_shifts, MOST), MOST}):
             found = expected if (mode, shifts) == ("FP16", 0) else logprobs(runner, ids, shifts)
             perplexity = (-found[range(PROBE), following].mean()).exp()

@@ -64,7 +64,8 @@ def sample_replies(model, tokenizer):
 
 def logits_of(folder, text):
     """The folder's logits [tokens, vocabulary] for each passage's tokens from its start on."""
-    blocks = predict(LoadOptions(folder), [ids for ids, _ in text], [torch.device("cpu")])
+    options = LoadOptions(folder, kernel="torch")
+    blocks = predict(options, [ids for ids, _ in text], [torch.device("cpu")])
     is_wanted = [position >= start for ids, start in text for position in range(1, len(ids))]
     return torch.cat([logits for logits, _ in blocks])[torch.tensor(is_wanted)]
 

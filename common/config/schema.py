@@ -160,8 +160,8 @@ class ModelSettings(Section):
     backend: Lower[str] = "exllamav2"
     """TabbyAPI's choice of inference library."""
     kernel: Lower[KernelChoice] = "auto"
-    """The matrix kernel: cuda (Turing and newer), exllamav2 (older cards and ROCm), torch (any
-    device), or auto for the first of these that suits the machine."""
+    """The matrix kernel: cuda (Turing and newer), exllamav2 (older cards and ROCm), cpu (without a
+    GPU), torch (any device; exact, but slow), or auto for the first of these that suits."""
     quantize: Lower[Quantisation | Literal["eetq"]] | None = Field(default=None, examples=["nf4"])
     """Quantise an FP16 or BF16 model as it loads: int8 (also called eetq), fp8, nf4 or fp4."""
 

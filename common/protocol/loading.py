@@ -7,7 +7,7 @@ from typing import Literal
 from common.protocol.image_layouts import ImageLayout
 from common.templating.chat_settings import ChatSettings
 
-KernelChoice = Literal["auto", "cuda", "exllamav2", "torch"]
+KernelChoice = Literal["auto", "cuda", "exllamav2", "cpu", "torch"]
 CacheMode = Literal["FP16", "Q8", "Q6", "Q4"]
 Quantisation = Literal["int8", "fp8", "nf4", "fp4"]
 Split = Literal["none", "layer", "tensor"]

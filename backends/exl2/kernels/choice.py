@@ -72,6 +72,7 @@ class KernelChooser:
         self._dtype = dtype_on(device)
         self._launcher: Callable[[], Launcher] = cache(lambda: open_launcher(device))
         self._reasons: list[str] = []
+        self._plain_ops = TorchOps(device, self._dtype)
         self.fallback = TorchKernel(device, self._dtype)
         if slow := handicap(device):
             logger.warning("The {} {}.", name_of(device), slow)
@@ -90,12 +91,15 @@ class KernelChooser:
             "cuda": lambda: CudaKernel(self._launcher()),
             "exllamav2": lambda: Exllamav2Kernel(self._device, self._unsafe_launch, largest),
         }
+        if self._asked == "auto" and self._device.type == "cpu":
+            self._reasons.append("there is no GPU")
+            candidates = {"cpu": self._cpu_kernel}
         if self._asked != "auto":
             self._reasons.append("model.kernel asks for it")
+            candidates["cpu"] = self._cpu_kernel
             candidates = {name: make for name, make in candidates.items() if name == self._asked}
-        elif self._device.type == "cpu" or not is_quantised:
-            on_cpu = self._device.type == "cpu"
-            self._reasons.append("there is no GPU" if on_cpu else "the model is not quantised")
+        elif not is_quantised:
+            self._reasons.append("the model is not quantised")
             return self.fallback
 
         for name, make in candidates.items():
@@ -110,12 +114,25 @@ class KernelChooser:
                 self._reasons.append(f"not {name}: {reason}")
         return self.fallback
 
+    def _cpu_kernel(self) -> MatrixKernel:
+        if self._device.type != "cpu":
+            raise KernelUnavailable("that is a GPU, which CUDA_VISIBLE_DEVICES=-1 would hide")
+        # Imported here, so that a model on a GPU does not pay for LLVM.
+        from backends.exl2.kernels.cpu.compiler import host_compiler
+        from backends.exl2.kernels.cpu.matrices import CpuKernel
+        from backends.exl2.kernels.cpu.ops import CpuOps
+
+        compiler = host_compiler()
+        self._reasons.append(f"this CPU has {compiler.target.name}")
+        self._plain_ops = CpuOps(compiler)
+        return CpuKernel(compiler)
+
     def for_attention(self, model: ModelSpec, pin_embedding: bool = True) -> TorchOps:
-        """The kernels for attention, norms and sampling."""
+        """The kernels for attention, norms and sampling. On a CPU they follow `for_matrices`."""
         if self._device.type != "cpu" and self._asked != "torch":
             normed_heads = any(layer.qk_norm for layer in model.weights.layers)
             try:
                 return CudaOps(self._launcher(), model.shape, normed_heads, pin_embedding)
             except KernelUnavailable as reason:
                 self._reasons.append(f"no cuda attention: {reason}")
-        return TorchOps(self._device, self._dtype)
+        return self._plain_ops

@@ -60,8 +60,9 @@ class Coding(NamedTuple):
 
     @property
     def input_bytes(self) -> int:
-        """Of a token's prepared inputs for a unit: floats, or bytes with their scale and sum."""
-        return self.unit_rows + 8 if self.is_integer else 4 * self.unit_rows
+        """Of a token's prepared inputs for a unit: floats, or else the high bytes of 16-bit
+        integers, their low bytes, and in float32 their scale and their sum."""
+        return 2 * self.unit_rows + 8 if self.is_integer else 4 * self.unit_rows
 
 
 def planes(width: int) -> list[tuple[int, int]]:

@@ -14,7 +14,7 @@ from backends.exl2.spec.weights import LayerWeights
 class CpuKernel(MatrixKernel):
     """Multiplies by packed weights with the CPU's vector instructions, on all of torch's threads.
 
-    For weights of integers, each 32 inputs are rounded to bytes with a scale of their own.
+    For weights of integers, each 32 inputs are rounded to 16 bits with a scale of their own.
     """
 
     name = "cpu"

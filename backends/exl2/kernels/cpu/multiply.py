@@ -5,7 +5,8 @@ which stand side by side; a plain product has one expert. A token's arithmetic i
 tile and on any number of threads.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from backends.exl2.formats.exl3 import BLOCK
@@ -33,6 +34,7 @@ from backends.exl2.kernels.cpu.units import read_floats, read_integers, unit_fie
 
 TILE_ROWS = 64  # their inputs stay in the L2 cache while the weights pass
 _AHEAD = 2048  # bytes by which prefetches lead the reads
+_AddTo = Callable[[Value, Value], Value]  # takes a token's sums, and the address of its inputs
 
 
 def block_columns(coding: Coding) -> int:
@@ -97,11 +99,11 @@ def _gather(inputs: Value, order: Value) -> Value:
 
 
 def _store_rounded(place: Value, values: Value) -> None:
-    scale = values.math("fabs").reduce(Value.at_least).at_least(1e-30) / 127
+    scale = values.math("fabs").reduce(Value.at_least).at_least(1e-30) / (127 * 256)
     rounded = (values / scale).math("rint").to(I32)
-    place.store(rounded.to(I8))
-    (place + values.lanes).store(values.sum().fma(0, scale))  # NaN if any input is not finite
-    (place + values.lanes + 4).store(rounded.sum() * -1)
+    place.store(join([(rounded + 128 >> 8).to(I8), rounded.to(I8)]))  # the low byte is signed too
+    scale = values.sum().fma(0, scale)  # NaN if any input is not finite
+    (place + 2 * values.lanes).store(join([scale, rounded.sum().to(F32) * scale]))
 
 
 def _rotate(vectors: list[Value]) -> list[Value]:
@@ -131,7 +133,19 @@ def multiply(f: Function, target: Target, coding: Coding, widths: tuple[int, ...
         with f.loop(strips) as strip:
             start = (column // STRIP_COLUMNS + strip) * task.field("strip_bytes")
             own = sums + strip * TILE_ROWS * LINE
-            _multiply_strip(target, coding, widths, task, task.table("strips") + start, own)
+            units = partial(_units, target, coding, widths, task, task.table("strips") + start)
+            with f.when(task.count < 2):  # a reply's token: its sum stays in a register
+                total = Variable(f.constant(FLOATS, 0))
+                for add_to, inputs in units():
+                    total.set(add_to(total.get(), inputs))
+                own.store(total.get())
+            with f.when(task.count > 1):
+                with f.loop(task.count) as row:
+                    (own + row * LINE).store(f.constant(FLOATS, 0))
+                for add_to, inputs in units():
+                    with f.loop(task.count) as row:
+                        place = own + row * LINE
+                        place.store(add_to(place.load(FLOATS), inputs + row * coding.input_bytes))
 
         gains, bias = (task.table(name) + column * 4 for name in ("gains", "bias"))
         left = task.field("columns") - column
@@ -143,58 +157,59 @@ def multiply(f: Function, target: Target, coding: Coding, widths: tuple[int, ...
                 (output + strip * LINE).store_first(left - strip * LANES, own)
 
 
-def _multiply_strip(
-    target: Target, coding: Coding, widths: tuple[int, ...], task: _Task, strip: Value, sums: Value
-) -> None:
-    """Decodes each unit into registers once, and takes every token past it."""
+def _units(
+    target: Target, coding: Coding, widths: tuple[int, ...], task: _Task, strip: Value
+) -> Iterator[tuple[_AddTo, Value]]:
+    """Loops over a strip, and decodes each unit into registers. The body of a loop over this is
+    written for each width, and gets the unit's product and the address of its inputs."""
     f, table = strip.f, task.table("unit_table")
-    with f.loop(task.count) as row:
-        (sums + row * LINE).store(f.constant(FLOATS, 0))
+    product = _integer_product if coding.is_integer else _float_product
     with f.loop(task.field("units")) as unit:
-        unit_width, group, codes = unit_fields(table, unit)
-        group, codes = strip + group, strip + codes
+        unit_width, *offsets = unit_fields(table, unit)
+        group, codes = (strip + offset for offset in offsets)
         inputs = task.prepared + unit * task.count * coding.input_bytes
-        scales = group.load(vector(F16)).to(F32) if coding.group_bytes else f.constant(FLOATS, 1)
         for width in f.cases(unit_width, widths):
-            for offset in range(0, width * coding.bytes_per_width + coding.group_bytes, LINE):
+            for offset in range(0, width * coding.bytes_per_width, LINE):
                 (codes + _AHEAD + offset).prefetch()
-            if coding.is_integer:
-                product = _integer_product(target, coding, width, codes, group + SCALE_BYTES)
-            else:
-                product = _float_product(read_floats(codes, coding, width, target))
-            with f.loop(task.count) as row:
-                total = sums + row * LINE
-                total.store(
-                    product(inputs + row * coding.input_bytes).fma(scales, total.load(FLOATS))
-                )
+            yield product(target, coding, width, group, codes), inputs
 
 
 def _integer_product(
-    target: Target, coding: Coding, width: int, address: Value, zeros: Value
-) -> Callable[[Value], Value]:
+    target: Target, coding: Coding, width: int, group: Value, address: Value
+) -> _AddTo:
     codes, most = read_integers(address, coding, width), (1 << width) - 1
-    zero: Operand = 1 << width - 1
+    offset: Operand = -1 << width - 1  # from a code to its weight
     if coding.kind == Kind.OFFSET:
-        zero = zeros.load(vector(I16)).to(I32)
+        offset = (group + SCALE_BYTES).load(vector(I16)).to(F32) * -1
     elif coding.kind == Kind.TABLE:
-        zero = -min(coding.levels)
+        offset = min(coding.levels)
         table = [level - min(coding.levels) for level in coding.levels]
         codes, most = [target.look_up(table, own) for own in codes], max(*table, 1)
 
-    def product(x: Value) -> Value:
-        words = [(x + 4 * index).load(I32) for index in range(len(codes))]
-        scale, less = (x + coding.unit_rows).load(F32), (x + coding.unit_rows + 4).load(I32)
-        return target.dot(codes, words, most, zero, less).to(F32) * scale
+    scales = group.load(vector(F16)).to(F32)
 
-    return product
+    def add_to(total: Value, x: Value) -> Value:
+        product, rows = x.f.constant(WORDS, 0), coding.unit_rows
+        for half in x, x + rows:
+            words = [(half + start).load(I32) for start in range(0, rows, 4)]
+            product = target.dot(product << 8, codes, words, most)
+        scale, input_sum = ((x + 2 * rows + at).load(F32).splat() for at in (0, 4))
+        return product.to(F32).fma(scale, input_sum * offset).fma(scales, total)
+
+    return add_to
 
 
-def _float_product(weights: list[Value]) -> Callable[[Value], Value]:
-    def product(x: Value) -> Value:
+def _float_product(
+    target: Target, coding: Coding, width: int, group: Value, address: Value
+) -> _AddTo:
+    weights = read_floats(address, coding, width, target)
+    scales = group.load(vector(F16)).to(F32) if coding.group_bytes else 1
+
+    def add_to(total: Value, x: Value) -> Value:
         inputs = [(x + 4 * row).load(F32) for row in range(len(weights))]
         chains = [weights[row] * inputs[row] for row in range(2)]  # one would wait for itself
         for row in range(2, len(weights)):
             chains[row % 2] = weights[row].fma(inputs[row], chains[row % 2])
-        return chains[0] + chains[1]
+        return (chains[0] + chains[1]).fma(scales, total)
 
-    return product
+    return add_to

@@ -11,7 +11,6 @@ from backends.exl2.kernels.cpu.ir import (
     I32,
     LINE,
     WORDS,
-    Operand,
     Type,
     Value,
     join,
@@ -31,12 +30,12 @@ class Target(ABC):
 
     @abstractmethod
     def dot(
-        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
     ) -> Value:
-        """In each lane, the sum of (code - zero) * input over the four bytes of all its words.
+        """Adds to each lane of `total` the products of the four bytes of all its words.
 
         `codes` are vectors of unsigned bytes up to `most`, and `inputs` are single words of signed
-        bytes above -128. `less` is minus the sum of those inputs.
+        bytes.
         """
 
     @abstractmethod
@@ -55,16 +54,16 @@ class Avx(Target):
     """x86 with AVX2 or AVX-512, whose byte products add up in pairs, to 16 bits that saturate."""
 
     def dot(
-        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
     ) -> Value:
         if most > 127:  # even one pair could saturate, so the nibbles go separately
             low, high = ([each >> shift & 0x0F0F0F0F for each in codes] for shift in (0, 4))
-            return self.dot(low, inputs, 15, zero, less) + self.dot(high, inputs, 15, 0, less) * 16
+            return self.dot(total + self.dot(total * 0, high, inputs, 15) * 16, low, inputs, 15)
         pairs = [
             self._x86("pmadd.ub.sw", "pmaddubs.w", I16, own.cast(_BYTES), x.splat().cast(_BYTES))
             for own, x in zip(codes, inputs, strict=True)
         ]
-        total, run = less.splat() * zero, 0x7FFF // (2 * 127 * most)
+        run = 0x7FFF // (2 * 128 * most)
         for first in range(0, len(pairs), run):
             sums = reduce(Value.__add__, pairs[first : first + run])
             total += self._x86("pmadd.wd", "pmaddw.d", I32, *sums.matched(1))
@@ -83,9 +82,9 @@ class Vnni(Avx):
     """x86 with one instruction for the whole product."""
 
     def dot(
-        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
     ) -> Value:
-        total, name = less.splat() * zero, f"x86.avx512.vpdpbusd.{8 * self.register_bytes}"
+        name = f"x86.avx512.vpdpbusd.{8 * self.register_bytes}"
         for own, x in zip(codes, inputs, strict=True):
             total = self._by_register(name, I32, total, own, x.splat())
         return total
@@ -95,11 +94,13 @@ class Neon(Target):
     """ARM with the dot product of version 8.2, which takes both sides as signed."""
 
     def dot(
-        self, codes: Sequence[Value], inputs: Sequence[Value], most: int, zero: Operand, less: Value
+        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
     ) -> Value:
-        if most > 127:
-            codes, zero = [each ^ 0x80808080 for each in codes], zero - 128
-        total, name = less.splat() * zero, "aarch64.neon.sdot.v4i32.v16i8"
+        if most > 127:  # as signed bytes they are 128 too small, so that product is taken away
+            flip = total.f.constant(WORDS, 0x80808080)
+            total -= self.dot(total * 0, [flip] * len(codes), inputs, 127)
+            codes = [each ^ flip for each in codes]
+        name = "aarch64.neon.sdot.v4i32.v16i8"
         for own, x in zip(codes, inputs, strict=True):
             total = self._by_register(name, I32, total, own.cast(_BYTES), x.splat().cast(_BYTES))
         return total

@@ -122,8 +122,8 @@ def _states(address: Value, half_bits: int) -> list[Value]:
 def _value(state: Value, codebook: int, target: Target) -> Value:
     hashed = state * MULTIPLIERS[Codebook(codebook)]
     if codebook == Codebook.MUL1:
-        ones, less = (state.f.constant(I32, value) for value in (_EACH_BYTE, -4))
-        byte_sum = target.dot([hashed], [ones], 255, -256, less)  # and 1024
+        start, ones = state.f.constant(WORDS, 1024), state.f.constant(I32, _EACH_BYTE)
+        byte_sum = target.dot(start, [hashed], [ones], 255)
         return byte_sum.to(F32).fma(0.00676727294921875, -10.3828125)
     if codebook == Codebook.THREE_INST:
         hashed += 64248484

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.skipif(not host_targets(), reason="needs a CPU with AVX
 
 TWIN = TorchKernel(torch.device("cpu"), torch.float32)
 EVERY_WIDTH = [(8, 32), (6, 64), (5, 128), (4, 128), (4, 32), (3, 96), (2, 64)]
-ROUNDING = 0.012  # of normal inputs to bytes, and of a table's levels
+ROUNDING = 5e-4  # of the scales to FP16
+TABLE_ROUNDING = 0.012  # of a table's levels to bytes
 # Those whose code differs between the sets of instructions.
 BY_TARGET = {
     "exl2": lambda: exl2_matrix(EVERY_WIDTH, 96, bias=True),
@@ -40,10 +41,11 @@ def kernel():
     return CpuKernel(host_compiler())
 
 
-def unrounded(tokens, width):
-    """Inputs that bytes hold exactly, with extremes that would saturate a sum of 16 bits."""
-    x = torch.randint(2, (tokens, width)) * 254.0 - 127
-    return torch.cat([x, torch.full((1, width), 127.0)])
+def extremes(tokens, width):
+    """Inputs whose bytes are extremes, which would saturate a sum of 16 bits."""
+    x = torch.randint(2, (tokens, width)) * 2.0 - 1
+    x[:, 1::2] *= 1 - 128 / (127 * 256)
+    return torch.cat([x, torch.ones(1, width)])
 
 
 @pytest.mark.parametrize("name", BY_TARGET)
@@ -51,11 +53,9 @@ def unrounded(tokens, width):
 def test_each_set_of_instructions_gives_the_same_bits(kernel, target, name):
     matrix = BY_TARGET[name]()
     ours, twin = CpuKernel(compiler_for(target)).linear(matrix).apply, TWIN.linear(matrix).apply
-    x = unrounded(2, matrix.rows)
-    assert error(ours(x), twin(x)) < (ROUNDING if name == "table" else 1e-3)
-    x = torch.randn(3, matrix.rows)
-    assert error(ours(x), twin(x)) < ROUNDING
-    assert torch.equal(ours(x), kernel.linear(matrix).apply(x))
+    for x in extremes(2, matrix.rows), torch.randn(3, matrix.rows):
+        assert error(ours(x), twin(x)) < (TABLE_ROUNDING if name == "table" else ROUNDING)
+        assert torch.equal(ours(x), kernel.linear(matrix).apply(x))
 
 
 @pytest.mark.parametrize("target", ABSENT, ids=lambda target: target.name)
@@ -70,7 +70,8 @@ def test_every_format_gives_the_product_of_its_makers_library(kernel, tmp_path):
         (folder := tmp_path / str(index)).mkdir()
         matrix, tensors = read_case(case, folder)
         x = tensors["inputs"].float()
-        assert error(kernel.linear(matrix).apply(x), TWIN.linear(matrix).apply(x)) < ROUNDING, case
+        bound = TABLE_ROUNDING if getattr(matrix, "levels", None) == Levels.TABLE else ROUNDING
+        assert error(kernel.linear(matrix).apply(x), TWIN.linear(matrix).apply(x)) < bound, case
         assert kernel.size(matrix) < 1.1 * matrix.nbytes + 8 * (matrix.rows + matrix.columns) + 512
 
 
