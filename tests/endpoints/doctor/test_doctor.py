@@ -51,7 +51,7 @@ def test_the_command_reports_a_model_that_fits_and_changes_nothing(tmp_path):
     status, report = command(folder, *TINY, CUDA_VISIBLE_DEVICES="", PYTHONIOENCODING="cp1252")
     assert (status, list(folder.iterdir())) == (0, [])
     assert f"torch {torch.__version__}" in report
-    assert "torch for matrices, torch for attention (there is no GPU)" in report
+    assert "cpu for matrices, cpu for attention (there is no GPU; this CPU has " in report
     assert report.endswith("  It fits.\n\nThe server would start.\n")
 
 

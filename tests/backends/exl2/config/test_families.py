@@ -213,7 +213,7 @@ CASES = {
 }
 IDS = torch.randint(3, 300, (330,), generator=torch.Generator().manual_seed(0))
 CUTS = [300, 301, 320]
-CPU = ("cpu", "auto", 1e-4)
+CPU = ("cpu", "torch", 1e-4)
 
 
 def save_random(folder, case, dtype=torch.half):

@@ -109,7 +109,8 @@ def test_it_loses_less_than_exllamav2s_converter_at_the_same_size(tmp_path, monk
     held_out = read_passages(BUILT_IN_TEXT, Tokenizer(ORIGINAL), 256, 512)
 
     def logits(folder):
-        return torch.cat([rows for rows, _ in predict(LoadOptions(folder), held_out, [CPU])])
+        options = LoadOptions(folder, kernel="torch")
+        return torch.cat([rows for rows, _ in predict(options, held_out, [CPU])])
 
     def divergence(folder):
         (comparison := Comparison()).add(expected, logits(folder))

@@ -97,7 +97,7 @@ def test_a_copy_waits_for_the_steps_before_it_and_reaches_the_end_of_a_vast_cach
     ("options", "devices"),
     [
         (TINY, 1),
-        (replace(TINY, cache_mode="Q4", gpu_split=(0.006, 1)), 2),
+        (replace(TINY, cache_mode="Q4", gpu_split=(0.001, 1)), 2),
         (replace(TINY, folder=FIXTURES / "random-gemma2", max_seq_len=768, chunk_size=256), 1),
         (replace(TINY, folder=FIXTURES / "random-mistral", max_seq_len=768, chunk_size=256), 1),
     ],

@@ -12,7 +12,7 @@ from common.errors import LoadError
 from common.protocol.adapters import find_adapter
 from common.protocol.loading import LoadOptions
 from tests.backends.exl2.factories import FIXTURES, chunk_of, error, step_of
-from tests.backends.exl2.model.test_decoder import SETUPS
+from tests.backends.exl2.model.test_decoder import PACKED, SETUPS
 
 BASE = "tiny-chat-4.5bpw"
 
@@ -22,7 +22,7 @@ def runner_on(device, kernel, name=BASE):
     return load(options, devices=[torch.device(device)]).runner
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", [*SETUPS, PACKED])
 def test_one_batch_gives_each_adapter_its_reference_logits(setup):
     runner = runner_on(*setup[:2])
     # The second must replace the first whole, though it changes fewer matrices.

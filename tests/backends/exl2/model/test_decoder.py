@@ -30,6 +30,7 @@ SETUPS = [
         for kernel in ("cuda", "exllamav2", "torch")
     ),
 ]
+PACKED = pytest.param(("cpu", "cpu", 2e-3), id="cpu-packed")  # it rounds scales and inputs
 
 
 def run(folder, setup, ids, cuts):
@@ -45,7 +46,7 @@ def run(folder, setup, ids, cuts):
     return torch.cat(logits)[:, : info.vocab_size], info
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", [*SETUPS, PACKED])
 @pytest.mark.parametrize("name", REFERENCES)
 def test_logits_match_the_reference(name, setup):
     reference = load_file(FIXTURES / "reference" / f"{name}.safetensors")
@@ -53,9 +54,13 @@ def test_logits_match_the_reference(name, setup):
     found, info = run(FIXTURES / name, setup, ids, cuts=[40, 41, 42, 49])
     assert info.kernel == ("torch" if "exl3" in name and setup[1] == "exllamav2" else setup[1])
     assert error(found, reference["logits"]) < setup[2]
+    if setup[0] == "cpu":
+        assert (
+            found.log_softmax(1) - reference["logits"].float().log_softmax(1)
+        ).abs().max() < 0.05
 
 
-@pytest.mark.parametrize("setup", SETUPS[1:])
+@pytest.mark.parametrize("setup", [*SETUPS[1:], PACKED])
 def test_a_long_prompt_gives_the_logits_that_the_cpu_gives(setup):
     ids = torch.randint(1000, (500,), generator=torch.Generator().manual_seed(0)).tolist()
     expected, _ = run(FIXTURES / "random-qwen2", ("cpu", "torch", 0), ids, [])
