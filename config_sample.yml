@@ -209,7 +209,8 @@ draft_model:
   # The folder that holds a folder for each draft model, or a list as for model_dir.
   draft_model_dir: models
 
-  # A small model with the same tokenizer, which guesses tokens for the main one to check.
+  # What guesses tokens for the model to check: a small model with the same tokenizer, an EAGLE-3
+  # head or Gemma 4's assistant.
   # draft_model_name: Llama-3.2-1B-Instruct-exl2
 
   # rope_scale for the draft model.
@@ -225,8 +226,9 @@ draft_model:
   # No effect: the draft model lives on the last GPU in use, with the head.
   # draft_gpu_split: [2, 0]
 
-  # Where guesses come from: model (draft_model_name, if it is set), ngram (earlier places in the
-  # context) or disabled. Without a draft model, a request may still ask for ngram.
+  # Where guesses come from: model (draft_model_name, or else the model's own MTP head if there is
+  # room), mtp (the same, but the head must fit), ngram (earlier places in the context) or disabled.
+  # Without a draft model or head, a request may still ask for ngram.
   draft_mode: model
 
   # The most tokens that are guessed in a step, up to 15.

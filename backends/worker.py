@@ -122,12 +122,13 @@ def _unlogged() -> Iterator[None]:
 
 def _check_files(options: LoadOptions) -> None:
     """Raises the LoadErrors that the files alone decide. It reads no weight, and opens no GPU."""
+    from backends.exl2.drafting import read_draft
     from backends.exl2.spec.model import ModelSpec
 
     with _unlogged():
-        ModelSpec.read(options).check_context(options.max_seq_len or 0)
-        if draft := options.speculation.draft:
-            ModelSpec.read(draft)
+        model = ModelSpec.read(options)
+        model.check_context(options.max_seq_len or 0)
+        read_draft(options, model)
         _tokenizer(options)
 
 
@@ -143,9 +144,10 @@ def _has_room(options: LoadOptions) -> bool:
 def _tokenizer(options: LoadOptions) -> Tokenizer:
     """The model's tokenizer. Raises LoadError, also if the draft model's is another."""
     from backends.engine.speculation.draft_proposer import check_tokenizers
+    from backends.exl2.drafting import is_draft_head
 
     tokenizer = Tokenizer(options.folder)
-    if draft := options.speculation.draft:
+    if (draft := options.speculation.draft) and not is_draft_head(draft):
         check_tokenizers(tokenizer, Tokenizer(draft.folder), draft.name)
     return tokenizer
 

@@ -62,8 +62,9 @@ def load(
 ) -> Loaded:
     # The released chunks have one table of pages, for all layers.
     options = replace(options, window_cache_size=sys.maxsize)
+    options = replace(options, speculation=replace(options.speculation, mtp=False))
     runner, info, draft = loader.load(options, on_progress, devices)
-    drafter = DecoderRunner.around(draft) if draft else None
+    drafter = DecoderRunner.around(draft) if isinstance(draft, ModelRunner) else None
     return Loaded(DecoderRunner.around(runner), info, drafter)
 
 

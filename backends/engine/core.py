@@ -5,6 +5,7 @@ decodes and sends one step's tokens while the model is already computing the nex
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise, takewhile
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from backends.engine.constraints.compiler import GrammarCompiler
 from backends.engine.constraints.guide import Guide
 from backends.engine.constraints.lexicon import Lexicon
 from backends.engine.constraints.masks import Guided, begin_masks, masking
-from backends.engine.executor import LOGIT_ROWS, Executor
+from backends.engine.executor import LOGIT_ROWS, DraftHead, Executor
 from backends.engine.image_encoder import ImageEncoder
 from backends.engine.request import Request, RequestSequence
 from backends.engine.sampling.draw import NO_TOKEN
@@ -32,8 +33,10 @@ from backends.engine.scheduling.sequence import Rewrite
 from backends.engine.scheduling.step import Chunk, SchedulerOutput
 from backends.engine.scheduling.tiered_cache import TieredCacheManager
 from backends.engine.speculation.draft_proposer import DraftProposer
+from backends.engine.speculation.head_proposer import HeadProposer
 from backends.engine.speculation.ngram_proposer import NgramProposer
 from backends.engine.speculation.planner import DraftPlanner
+from backends.engine.speculation.proposer import Proposer
 from backends.engine.tiers.mover import PageMover
 from backends.engine.transfer import select, upload
 from backends.ipc.messages import Failed, Output
@@ -64,7 +67,7 @@ class EngineCore:
         tokenizer: Tokenizer,
         emit: Callable[[list[Output]], None],
         speculation: Speculation | None = None,
-        draft: Executor | None = None,
+        draft: Executor | DraftHead | None = None,
         movers: Sequence[PageMover] = (),
         encoder: ImageEncoder | None = None,
     ) -> None:
@@ -85,7 +88,8 @@ class EngineCore:
             executor.invariant_rows,
         )
         speculation = speculation or Speculation()
-        proposer = DraftProposer(draft, info, tokenizer) if draft else NgramProposer(speculation)
+        proposer = _proposer(draft, info, tokenizer, speculation)
+        self._head = proposer if isinstance(proposer, HeadProposer) else None
         self._planner = DraftPlanner(proposer, self._scheduler, info, speculation.most_tokens)
         self._in_flight: _InFlight | None = None
         # Under CFG, a sequence's newest final hidden state waits here for its partner's.
@@ -104,6 +108,11 @@ class EngineCore:
     @property
     def _has_requests(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting or self._in_flight)
+
+    @property
+    def _sampled(self) -> Tensor | None:
+        """The ids that pending ids stand for."""
+        return self._in_flight.samples.ids if self._in_flight else None
 
     def stats(self) -> EngineStats:
         scheduler = self._scheduler
@@ -207,6 +216,8 @@ class EngineCore:
         for sequence, shift in self._scheduler.take_shifts():
             try:
                 self._executor.shift(shift)
+                if self._head:
+                    self._head.shift(shift)
             except Exception as error:
                 self._executor.synchronise()  # a broken device ends the worker here
                 self._fail(sequence.request, error)
@@ -239,14 +250,17 @@ class EngineCore:
         self._send((request.group, Failed(f"Generation failed: {error}")))
 
     def _launch(self, step: SchedulerOutput) -> None:
-        sampled = self._in_flight.samples.ids if self._in_flight else None
-        hidden = self._executor.execute(step, sampled)
+        if step.caches_only and self._head and self._head.reads_every_state:
+            step = replace(step, caches_only=False)
+        hidden = self._executor.execute(step, self._sampled)
         self._scheduler.launched(step)
         self._collect()  # its events are sent while the masks are made
 
         ready: dict[RequestSequence, range] = {}  # the rows of `hidden` that give next tokens
-        for chunk, end in zip(step.chunks, accumulate(c.size for c in step.chunks), strict=True):
-            if (sequence := self._scheduler.sequence_of(chunk)) is None:
+        owners = [(chunk, self._scheduler.sequence_of(chunk)) for chunk in step.chunks]
+        ends = accumulate(chunk.size for chunk in step.chunks)
+        for (chunk, sequence), end in zip(owners, ends, strict=True):
+            if sequence is None:
                 continue
             request = sequence.request
             if sequence.unscored:
@@ -261,6 +275,8 @@ class EngineCore:
         if requests:
             self._sample(requests, states[0] if len(states) == 1 else torch.cat(states))
         self._send()
+        if self._head:
+            self._head.follow(owners, hidden, self._sampled)
 
     def _score_prompt(self, request: Request, chunk: Chunk, hidden: Tensor) -> None:
         end = min(chunk.end, request.unscored.stop)
@@ -363,6 +379,14 @@ class EngineCore:
         if unsent := [*self._unsent, *outputs]:
             self._unsent = []
             self._emit(unsent)
+
+
+def _proposer(
+    draft: Executor | DraftHead | None, info: ModelInfo, tokenizer: Tokenizer, settings: Speculation
+) -> Proposer:
+    if isinstance(draft, DraftHead):
+        return HeadProposer(draft, info, tokenizer)
+    return DraftProposer(draft, info, tokenizer) if draft else NgramProposer(settings)
 
 
 def _plain_cache(info: ModelInfo) -> KVCacheManager:

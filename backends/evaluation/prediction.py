@@ -46,7 +46,7 @@ def _sized_for(options: LoadOptions, tokens: int) -> LoadOptions:
         max_seq_len=tokens,
         cache_size=tokens,
         window_cache_size=tokens,
-        speculation=Speculation(),
+        speculation=Speculation(mtp=False),
         shares_memory=False,
     )
 

@@ -43,8 +43,6 @@ def _instead_of_value(key: str, value: object) -> str | None:
     match key, value:
         case "cache_mode" | "draft_cache_mode", "FP8":
             return "is taken as Q8"
-        case "draft_mode", "mtp":
-            return "has no effect: guesses come from the draft model, if one is named"
         case "draft_num_tokens", int(tokens) if tokens > MOST_DRAFT_TOKENS:
             return f"is taken as {MOST_DRAFT_TOKENS}, the most that a step checks"
     return None

@@ -247,7 +247,8 @@ class DraftSettings(Section):
     """How a model speculates. Its tabby_config.yml and a load request can set these too."""
 
     draft_model_name: Name | None = Field(default=None, examples=["Llama-3.2-1B-Instruct-exl2"])
-    """A small model with the same tokenizer, which guesses tokens for the main one to check."""
+    """What guesses tokens for the model to check: a small model with the same tokenizer, an EAGLE-3
+    head or Gemma 4's assistant."""
     draft_rope_scale: PositiveFloat = 1.0
     """rope_scale for the draft model."""
     draft_rope_alpha: Lower[PositiveFloat | Auto] | None = Field(default=None, examples=["auto"])
@@ -257,8 +258,9 @@ class DraftSettings(Section):
     draft_gpu_split: Many[Size] = Field(default=[], examples=[[2, 0]])
     """gpu_split for the draft model."""
     draft_mode: Lower[Literal["model", "disabled", "mtp", "ngram"]] = "model"
-    """Where guesses come from: model (draft_model_name, if it is set), ngram (earlier places in
-    the context) or disabled. Without a draft model, a request may still ask for ngram."""
+    """Where guesses come from: model (draft_model_name, or else the model's own MTP head if
+    there is room), mtp (the same, but the head must fit), ngram (earlier places in the context) or
+    disabled. Without a draft model or head, a request may still ask for ngram."""
     draft_num_tokens: PositiveInt = Speculation().most_tokens
     """The most tokens that are guessed in a step, up to 15."""
     ngram_match_min: PositiveInt = 2

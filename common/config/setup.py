@@ -161,6 +161,7 @@ def _speculation(settings: LoadSettings, draft_model_dir: ModelDirs) -> Speculat
         ngram=settings.draft_mode == "ngram",
         ngram_match_min=settings.ngram_match_min,
         most_tokens=min(settings.draft_num_tokens, MOST_DRAFT_TOKENS),
+        mtp=None if draft else {"mtp": True, "disabled": False}.get(settings.draft_mode),
     )
 
 

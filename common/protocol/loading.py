@@ -10,6 +10,7 @@ from common.templating.chat_settings import ChatSettings
 KernelChoice = Literal["auto", "cuda", "exllamav2", "cpu", "torch"]
 CacheMode = Literal["FP16", "Q8", "Q6", "Q4"]
 Quantisation = Literal["int8", "fp8", "nf4", "fp4"]
+DraftHeadKind = Literal["mtp", "eagle3", "assistant"]
 Split = Literal["none", "layer", "tensor"]
 MOST_DRAFT_TOKENS = 15  # with the token before them, they fill a page
 DEFAULT_BATCH_SIZE = 32
@@ -17,7 +18,7 @@ DEFAULT_BATCH_SIZE = 32
 
 @dataclass(frozen=True, slots=True)
 class DraftOptions:
-    """How to load the draft model: a smaller one with the same tokenizer, which proposes tokens."""
+    """How to load the draft model: a smaller one with the same tokenizer, or a draft head."""
 
     folder: Path
     cache_mode: CacheMode = "FP16"
@@ -38,6 +39,9 @@ class Speculation:
     ngram: bool = False  # use n-gram speculation for every request, not only on demand
     ngram_match_min: int = 2  # how many of the newest tokens an earlier place must share
     most_tokens: int = MOST_DRAFT_TOKENS  # draft tokens for a sequence in one step
+    # Whether to load the model's own MTP head, without `draft` or `ngram`. None does so unless
+    # the model would then not fit, or only with a short context.
+    mtp: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +123,7 @@ class ModelInfo:
     vision: ImageLayout | None = None  # if it reads images
     has_idle_tower: bool = False  # it does not, but would with `LoadOptions.vision`
     split: Split = "none"  # how it is divided among its devices
+    draft_head: DraftHeadKind | None = None  # if `draft` is one
 
 
 @dataclass(frozen=True, slots=True)

@@ -84,6 +84,7 @@ def _check_weights(options: LoadOptions, config: Config) -> None:
     import torch
 
     from backends.engine.speculation.draft_proposer import check_tokenizers
+    from backends.exl2.drafting import is_draft_head
     from backends.exl2.lora.peft import read_stack
     from backends.exl2.memory.load_plan import plan_load
 
@@ -95,7 +96,7 @@ def _check_weights(options: LoadOptions, config: Config) -> None:
         # A build of torch that lacks code for a card fails only here, at its first kernel.
         torch.ones(1, device=part.kernels.ops.device).item()
     tokenizer = Tokenizer(options.folder)
-    if draft := options.speculation.draft:
+    if (draft := options.speculation.draft) and not is_draft_head(draft):
         check_tokenizers(tokenizer, Tokenizer(draft.folder), draft.name)
     if loras:
         read_stack(loras, main.model.shape)

@@ -1,32 +1,25 @@
-"""Proposes draft tokens with a smaller model.
-
-The draft draws with the random numbers that the main model will use, so the two agree far more
-often than two independent draws would. Its cache has the same pages as the main model's.
-"""
+"""Proposes draft tokens with a smaller model, whose cache has the same pages as the main one's."""
 
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from weakref import WeakKeyDictionary
 
-import torch
 from loguru import logger
+from torch import Tensor
 
 from backends.engine.executor import Executor
 from backends.engine.request import Request
-from backends.engine.sampling.row import Row
 from backends.engine.sampling.sampler import Sampler
 from backends.engine.scheduling.pages import PAGE_SIZE, pages_for
 from backends.engine.scheduling.sequence import PageTable
 from backends.engine.scheduling.step import Chunk, ChunkStates, SchedulerOutput, pending_id
+from backends.engine.speculation.draft_sampler import LEAST_COST, DraftSampler
 from backends.engine.speculation.draft_states import DraftStates
 from backends.engine.transfer import select
 from common.errors import LoadError
 from common.protocol.loading import ModelInfo
-from common.protocol.sampling import SamplerSettings
 from common.tokenization.tokenizer import Tokenizer
-
-_LEAST_COST = 0.22  # however small the draft, the host takes this long to launch its step
 
 
 def check_tokenizers(main: Tokenizer, draft: Tokenizer, name: str) -> None:
@@ -48,12 +41,13 @@ class DraftProposer:
 
     def __init__(self, executor: Executor, info: ModelInfo, tokenizer: Tokenizer) -> None:
         assert info.draft is not None
-        self.cost = max(info.draft.weight_bytes / info.weight_bytes, _LEAST_COST)
+        self.cost = max(info.draft.weight_bytes / info.weight_bytes, LEAST_COST)
         self._executor = executor
         self._chunk_size = info.chunk_size
         # A token that the main model lacks would be read beyond its embedding.
         self._vocabulary = min(info.vocab_size, info.draft.vocab_size)
-        self._sampler = Sampler(executor.sampling, tokenizer, self._vocabulary)
+        sampler = Sampler(executor.sampling, tokenizer, self._vocabulary)
+        self._sampler = DraftSampler(sampler, executor.logits, self._advance)
         self._digests: dict[int, bytes] = {}  # of each page that is full in the draft's cache
         # The tokens that the draft has computed. The count goes when the pages are released.
         self._computed = WeakKeyDictionary[PageTable, int]()
@@ -91,7 +85,8 @@ class DraftProposer:
         hidden = self._executor.execute(step, None)
         ends = zip(scheduled, accumulate(chunk.size for chunk in step.chunks), strict=True)
         rows = {request: end - 1 for (request, chunk), end in ends if chunk.last}
-        return self._decode([*rows], counts, select(hidden, [*rows.values()])) if rows else {}
+        ready = {request: counts[request] for request in rows}
+        return self._sampler.decode(ready, select(hidden, [*rows.values()])) if rows else {}
 
     def _catch_up(self, request: Request, count: int, budget: int) -> Chunk:
         """The next chunk of the tokens that the draft model has not computed."""
@@ -116,44 +111,15 @@ class DraftProposer:
         states = self._states.for_known(table, start, end) if self._states else None
         return _chunk(request, start, ids, end == length, states)
 
-    def _decode(
-        self, requests: list[Request], counts: dict[Request, int], hidden: torch.Tensor
-    ) -> dict[Request, list[int]]:
-        """Samples the drafts. Each feeds the next on the device, so the host waits only once."""
-        owners: list[Request] = []
-        steps: list[torch.Tensor] = []
-        while requests:
-            ahead = len(steps)
-            rows = [self._row(request, ahead) for request in requests]
-            steps.append(self._sampler.pick(self._executor.logits(hidden), rows)[0])
-            owners += requests
-            going_on = {each: row for row, each in enumerate(requests) if counts[each] > ahead + 1}
-            if requests := [*going_on]:
-                chunks = tuple(self._guess(each, ahead, row) for each, row in going_on.items())
-                hidden = self._executor.execute(SchedulerOutput(chunks), steps[-1])
-        drafts: dict[Request, list[int]] = {}
-        for request, token in zip(owners, torch.cat(steps).tolist(), strict=True):
-            drafts.setdefault(request, []).append(max(token, 0))
-        return drafts
+    def _advance(self, rows: dict[Request, int], ahead: int, ids: Tensor, hidden: Tensor) -> Tensor:
+        chunks = tuple(self._guess(request, ahead, row) for request, row in rows.items())
+        return self._executor.execute(SchedulerOutput(chunks), ids)
 
     def _guess(self, request: Request, ahead: int, row: int) -> Chunk:
         """The chunk of the draft token that was sampled in that row, after `ahead` others."""
         table, start = request.main.page_table, request.main.length + ahead
         states = self._states.for_guess(table, ahead, start + 1) if self._states else None
         return _chunk(request, start, [pending_id(row)], True, states)
-
-    def _row(self, request: Request, ahead: int) -> Row:
-        """The request's sampler row, with only the settings that are cheap and need no history."""
-        row = request.row(ahead)
-        own = row.settings
-        settings = SamplerSettings(
-            temperature=own.temperature,
-            temperature_last=own.temperature_last,
-            top_p=own.top_p,
-            min_p=own.min_p,
-            logit_bias=own.logit_bias,
-        )
-        return row._replace(settings=settings, logprobs=None, cfg_scale=1)
 
 
 def _chunk(

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from backends.exl2.conversion.calibration.text import CORPUS, calibration_passag
 from backends.exl2.conversion.device import choose_device
 from backends.exl2.conversion.output import write_model
 from backends.exl2.conversion.progress import stage
+from backends.exl2.conversion.quantise import quantise_mtp
 from backends.exl2.conversion.quantise_matrix import GROUP_ROWS, SCALE_BITS
 from backends.exl2.conversion.source import ConversionError, Source
 from backends.exl2.conversion.tensors import (
@@ -75,8 +77,9 @@ def calibrate(
             "dataset": text.name if text else "(default)",
         }
         settings = {"bits": bits, "head_bits": head_bits, "calibration": calibration}
+        tensors = chain(job.tensors(source.shape.layers + 1), quantise_mtp(source, bits, device))
         with new_folder(destination) as folder:
-            write_model(source, job.tensors(source.shape.layers + 1), folder, settings)
+            write_model(source, tensors, folder, settings)
 
 
 def bytes_needed(source: Source) -> int:

@@ -14,18 +14,21 @@ from backends.exl2.conversion.output import write_model
 from backends.exl2.conversion.quantise_matrix import SCALE_BITS, quantise_matrix
 from backends.exl2.conversion.source import ConversionError, Source, check_request, read_source
 from backends.exl2.conversion.tensors import (
+    InputGroup,
     Named,
     as_fp16,
     head_group,
     layer_groups,
     matrix_tensors,
+    mtp_groups,
 )
 from backends.exl2.formats import Matrix
 from common.storage.model_folders import new_folder
 
-__all__ = ["ConversionError", "QuantiseTask", "quantise_model"]
+__all__ = ["ConversionError", "QuantiseTask", "quantise_model", "quantise_mtp"]
 
 _BYTES_A_WEIGHT = 8  # a device holds a matrix as stored, as FP16 and transposed
+_LEAST_MTP_BITS = 4  # one layer costs little, and a rough one would guess badly
 
 
 class QuantiseTask(NamedTuple):
@@ -56,7 +59,9 @@ def quantise_model(
     """
     check_request(destination, bits, head_bits)
     model = read_source(source)
-    tasks, matrices = _plan(model, bits - SCALE_BITS, head_bits)
+    layers = (group for index in range(model.shape.layers) for group in layer_groups(model, index))
+    widths = [(group, bits - SCALE_BITS) for group in layers]
+    tasks, matrices = _plan([*widths, *_mtp_widths(model, bits), (head_group(model), head_bits)])
     largest = max(matrix.rows * matrix.columns for matrix in matrices.values())
     device = choose_device(_BYTES_A_WEIGHT * largest)
     with (
@@ -68,12 +73,19 @@ def quantise_model(
         write_model(model, chain.from_iterable(quantised), folder, settings)
 
 
-def _plan(
-    model: Source, bits: float, head_bits: int
-) -> tuple[list[QuantiseTask], dict[str, Matrix]]:
-    layers = range(model.shape.layers)
-    groups = [(group, bits) for index in layers for group in layer_groups(model, index)]
-    groups.append((head_group(model), head_bits))
+def quantise_mtp(model: Source, bits: float, device: torch.device) -> Named:
+    """Yields the EXL2 tensors of any MTP head, for a model whose layers have `bits`."""
+    tasks, matrices = _plan(_mtp_widths(model, bits))
+    with ThreadPoolExecutor(1) as pool:
+        for task in tasks:
+            yield from _quantise(model, task, matrices, device, pool)
+
+
+def _mtp_widths(model: Source, bits: float) -> list[tuple[InputGroup, float]]:
+    return [(group, max(bits, _LEAST_MTP_BITS) - SCALE_BITS) for group in mtp_groups(model)]
+
+
+def _plan(groups: list[tuple[InputGroup, float]]) -> tuple[list[QuantiseTask], dict[str, Matrix]]:
     tasks = [
         (QuantiseTask if group.reordered else _InOrder)(tuple(group.matrices), group.norm, width)
         for group, width in groups

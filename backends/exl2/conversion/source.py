@@ -1,11 +1,14 @@
 """The model to convert, checked before any work begins."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from loguru import logger
+
 from backends.exl2.config.architecture import Architecture, parse_architecture
+from backends.exl2.drafting.mtp import MtpSpec, find_mtp
 from backends.exl2.formats.checkpoint import Checkpoint
 from backends.exl2.formats.exl2 import UNIT_ROWS, WIDTHS
 from backends.exl2.spec.model import ModelSpec
@@ -28,6 +31,7 @@ class Source:
     shape: Architecture
     checkpoint: Checkpoint
     weights: Weights  # every matrix is a DenseMatrix
+    mtp: MtpSpec | None = None
 
     @property
     def spec(self) -> ModelSpec:
@@ -71,7 +75,12 @@ def read_source(folder: Path) -> Source:
                 f"{folder} has a matrix of {matrix.rows} by {matrix.columns}, and EXL2 needs "
                 f"multiples of {UNIT_ROWS}. Serve it as it is."
             )
-    return Source(folder, config, shape, checkpoint, weights)
+    source = Source(folder, config, shape, checkpoint, weights)
+    try:
+        return replace(source, mtp=find_mtp(replace(source.spec, checkpoint=checkpoint)))
+    except LoadError as error:
+        logger.warning("The model's MTP head is left out, since it cannot be read: {}", error)
+        return source
 
 
 def _why_no_model(folder: Path) -> str:

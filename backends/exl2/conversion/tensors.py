@@ -20,6 +20,7 @@ from backends.exl2.spec.weights import (
     ROUTER_SCALE,
     SIDE_NORMS,
     SINKS,
+    LayerWeights,
     MlpWeights,
     delta_inputs,
     latent_inputs,
@@ -65,8 +66,19 @@ class InputGroup(NamedTuple):
 
 def layer_groups(model: Source, index: int) -> list[InputGroup]:
     """All of a layer's matrices that are quantised."""
-    layer = model.weights.layers[index]
-    key, groups = f"model.layers.{index}", []
+    return _groups_in(model, f"model.layers.{index}", model.weights.layers[index])
+
+
+def mtp_groups(model: Source) -> list[InputGroup]:
+    """The same of its MTP head, if it has one."""
+    if not (mtp := model.mtp):
+        return []
+    projection = InputGroup({mtp.names.projection: mtp.projection}, None)
+    return [projection, *_groups_in(model, mtp.names.layer, mtp.layer)]
+
+
+def _groups_in(model: Source, key: str, layer: LayerWeights) -> list[InputGroup]:
+    groups = []
 
     def add(named: dict[str, Matrix | None], norm: str | None, reordered: bool = True) -> None:
         present = {name: m for name, m in named.items() if m is not None}
@@ -144,21 +156,24 @@ def matrix_tensors(name: str, matrix: Matrix, parts: dict[str, Tensor]) -> Named
 
 def kept_tensors(model: Source) -> Named:
     """Yields the text model's tensors that are not quantised."""
-    layers = (f"model.layers.{n}.{name}" for n in range(model.shape.layers) for name in _KEPT)
-    others = (f"model.{name}" for name in ("embed_tokens", "wpe", "norm", *LAYER_INPUTS))
-    for module in (*others, *layers):
+    layers = {f"model.layers.{index}": layer for index, layer in enumerate(model.weights.layers)}
+    modules = [f"model.{name}" for name in ("embed_tokens", "wpe", "norm", *LAYER_INPUTS)]
+    if mtp := model.mtp:
+        layers[mtp.names.layer] = mtp.layer
+        modules += [mtp.names.embedding_norm, mtp.names.state_norm, mtp.names.norm]
+    for module in modules + [f"{root}.{name}" for root in layers for name in _KEPT]:
         for key in f"{module}.weight", f"{module}.bias":
             if key in model.checkpoint:
                 yield key, as_fp16(model.checkpoint[key], key)
-    for index, layer in enumerate(model.weights.layers):
+    for root, layer in layers.items():
         for name in _KEPT_AS_STORED:
-            if (key := f"model.layers.{index}.{name}") in model.checkpoint:
+            if (key := f"{root}.{name}") in model.checkpoint:
                 yield key, model.checkpoint[key]
         if layer.choice_bias is not None:  # FP16 would blur the small differences that choose
-            yield f"model.layers.{index}.mlp.gate.{CHOICE_BIAS}", layer.choice_bias
+            yield f"{root}.mlp.gate.{CHOICE_BIAS}", layer.choice_bias
         if layer.delta:
-            yield f"model.layers.{index}.linear_attn.A_log", layer.delta.log_decay_rates
-            yield f"model.layers.{index}.linear_attn.dt_bias", layer.delta.decay_bias
+            yield f"{root}.linear_attn.A_log", layer.delta.log_decay_rates
+            yield f"{root}.linear_attn.dt_bias", layer.delta.decay_bias
 
 
 def vision_half(model: Source) -> Named:

@@ -12,7 +12,10 @@ import torch
 from loguru import logger
 
 from backends.engine.speculation.draft_states import DRAFT_STATES
+from backends.exl2.drafting.taps import tapped
 from backends.exl2.executor.context_shift import most_shifts
+from backends.exl2.executor.head_loader import load_head
+from backends.exl2.executor.head_runner import HeadRunner
 from backends.exl2.executor.model_runner import ModelRunner
 from backends.exl2.executor.tensor_parallel import TensorParallelRunner, with_kernels_for_shards
 from backends.exl2.executor.tier_setup import open_tiers
@@ -35,11 +38,11 @@ from common.storage.stamps import stamp_of
 
 
 class Loaded(NamedTuple):
-    """A model that is ready to run, with its draft model if it has one."""
+    """A model that is ready to run, with its draft model or head if it has one."""
 
     runner: ModelRunner
     info: ModelInfo
-    draft: ModelRunner | None = None
+    draft: ModelRunner | HeadRunner | None = None
 
 
 def load(
@@ -76,16 +79,19 @@ def _unchanged(folders: list[Path]) -> Iterator[None]:
 def _load(options: LoadOptions, on_progress: OnProgress, devices: Sequence[torch.device]) -> Loaded:
     planned = plan_load(options, devices)
     plan, chunk_size, shape = planned.plan, planned.chunk_size, planned.main.model.shape
-    # A draft model lags behind the main one, so it keeps every token, in the main pool's pages.
-    states = DRAFT_STATES if planned.draft and planned.draft.model.shape.recurrent_layers else 0
-    whole = replace(plan.sizes, window_cache_size=0, states=states)
-    draft = _build(planned.draft, planned, whole, on_progress) if planned.draft else None
+    draft: ModelRunner | HeadRunner | None
+    draft, draft_info = _load_draft_model(planned, on_progress)
     if options.speculation.draft and not draft:
-        on_progress(1, 1)  # the plan has left it out, so its count ends here
+        on_progress(1, 1)  # it is left out, or a head that comes last, so its count ends here
     first_device = planned.main.parts[0].kernels.ops.device
     vision = load_vision(planned.tower, first_device) if planned.tower else None
     main = with_kernels_for_shards(planned.main, options)
     runner, info, _ = _build(main, planned, plan.sizes, on_progress, vision)
+    cached = runner.stages
+    if head := planned.draft_head:
+        draft = load_head(head, planned, runner, info)
+        draft_info, info = draft.info, replace(info, draft_head=head.kind)
+        cached = [*cached, draft.stage]
     # A double chunk would push every other chat out of a window cache.
     may_double = plan.spare_chunk_tokens >= chunk_size and not info.window_cache_size
     extra_chunk = chunk_size if may_double else 0
@@ -94,7 +100,7 @@ def _load(options: LoadOptions, on_progress: OnProgress, devices: Sequence[torch
         for share in plan.shares
     ]
     runner.take_adapters(shape, options.adapter_slots, room)
-    runner.movers = open_tiers(options, planned.main.model, info, runner.stages)
+    runner.movers = open_tiers(options, planned.main.model, info, cached)
     if options.shares_memory:
         for part, share in zip(planned.main.parts, plan.shares, strict=True):
             for_extra_chunk = extra_chunk * share.device.footprint.working_per_chunk_token
@@ -103,11 +109,22 @@ def _load(options: LoadOptions, on_progress: OnProgress, devices: Sequence[torch
         info,
         rolling_context=options.rolling_context,
         idle_chunk_size=chunk_size + extra_chunk,
-        draft=draft.info if draft else None,
+        draft=draft_info,
         vision=vision.layout.for_context(info.max_seq_len) if vision else None,
         has_idle_tower=planned.has_idle_tower,
     )
-    return Loaded(runner, info, draft.runner if draft else None)
+    return Loaded(runner, info, draft)
+
+
+def _load_draft_model(
+    planned: LoadPlan, on_progress: OnProgress
+) -> tuple[ModelRunner, ModelInfo] | tuple[None, None]:
+    if not planned.draft or planned.draft_head:
+        return None, None
+    # It lags behind the main model, so it keeps every token, in the main pool's pages.
+    states = DRAFT_STATES if planned.draft.model.shape.recurrent_layers else 0
+    whole = replace(planned.plan.sizes, window_cache_size=0, states=states)
+    return _build(planned.draft, planned, whole, on_progress)[:2]
 
 
 def _build(
@@ -120,7 +137,8 @@ def _build(
     shape, division = placement.model.shape, placement.division
     model, loaded = placement.model.stretched(sizes.max_seq_len), count(1)
     modules = 1 + sum(len(part.layers) for part in placement.parts)
-    stages, weight_bytes, cache_bytes, expert_bytes = [], 0, 0, 0
+    taps = planned.draft_head.taps if planned.draft_head else ()
+    stages, weight_bytes, cache_bytes, expert_bytes = list[Stage](), 0, 0, 0
     for index, (kernels, layers, has_head) in enumerate(placement.parts):
         device = kernels.ops.device
         with on_device(device):
@@ -135,7 +153,7 @@ def _build(
                 sizes.window_cache_size,
                 sizes.states,
             )
-        stages.append(stage)
+        stages.append(tapped(stage, layers.start, taps, shape.hidden) if taps else stage)
         if division and not has_head:
             model = _with_table_of(stage, model)
             layers = range(0)  # the last device counts each layer, whole
@@ -173,7 +191,7 @@ def _build(
     if division:
         shards = [Shard.of(model, division, rank) for rank in range(len(stages))]
         return Loaded(TensorParallelRunner(shards, stages, info, vision), info)
-    return Loaded(ModelRunner(stages, info, shape.hidden, vision), info)
+    return Loaded(ModelRunner(stages, info, (1 + len(taps)) * shape.hidden, vision), info)
 
 
 def _with_table_of(stage: Stage, model: ModelSpec) -> ModelSpec:

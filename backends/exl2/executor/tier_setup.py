@@ -56,7 +56,8 @@ def _fingerprint(
     """A name for all that decides a page's bytes, besides what its digest covers: the tokens, the
     adapters and the key. Reading the weights would take as long as the load, so their files'
     places, sizes and times stand for them."""
-    files = sorted(stamp_of(options.folder.resolve()))
+    head = options.speculation.draft if info.draft_head else None  # its keys lie in the pages
+    files = sorted(stamp_of(*(each.folder.resolve() for each in (options, head) if each)))
     facts = (
         version(),
         # A copy may keep the size and the mtime of what it replaces, but not the ctime.
@@ -64,6 +65,7 @@ def _fingerprint(
         options.quantize,
         [model.layer(index).mixer for index in range(model.shape.layers)],  # with RoPE as it runs
         info.cache_mode,
+        head and (head.cache_mode, head.rope_scale, head.rope_alpha),
         info.kernel,
         sorted({(stage.ops.name, str(stage.ops.dtype)) for stage in stages}),
         [len(own) for own in _caches(stages).values()],

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from backends.engine.executor import LOGIT_ROWS, SAMPLED_ROWS
 from backends.engine.speculation.draft_states import DRAFT_STATES
+from backends.exl2.drafting import DraftHeadSpec
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.memory.plan import MIB, MemoryFootprint
@@ -13,6 +14,9 @@ from backends.exl2.spec.weights import LayerWeights
 # cuBLAS, loaded kernels, CUDA graphs, the cache tiers' buffers and the allocator's rounding
 _LIBRARIES = 256 * MIB
 _ROUNDING = MIB  # on average, of a layer's allocation
+# Of a draft head, for each of a token's hidden dimensions: the model's state, a float32 copy, the
+# embedding, the norms of the two, those joined, and the head's own result.
+_JOINING_BYTES = 22
 _SCORING_BYTES = 12  # per logit: it, its logprob, and top-k's temporaries
 _SAMPLING_BYTES = 88  # per logit, with every stage in use
 
@@ -74,6 +78,20 @@ def measure(
     )
 
 
+def measure_head(
+    head: DraftHeadSpec, main: ModelSpec, kernels: Kernels, chunk_size: int, batch_size: int
+) -> MemoryFootprint:
+    """As `measure`, for what a draft head has of its own."""
+    needs = measure(head.model, kernels, chunk_size, batch_size)
+    joining = sum(kernels.for_matrices(matrix).size(matrix) for matrix in head.matrices)
+    states = _JOINING_BYTES * main.shape.hidden * (1 + len(head.taps)) * chunk_size
+    return replace(
+        needs,
+        head=joining + (0 if head.shares_output_layer(main) else needs.head),
+        working_with_head=needs.working + states,  # the model's own sampling needs no less
+    )
+
+
 def size_of_experts(model: ModelSpec, kernels: Kernels, layers: range) -> int:
     """The bytes that the experts of those layers take."""
     mixtures = (layer for layer in model.weights.layers[layers.start : layers.stop] if layer.router)
@@ -98,8 +116,19 @@ def with_tower(model: MemoryFootprint, size: int, peak: int) -> MemoryFootprint:
     return replace(with_embedding(model, size), encoding=peak)
 
 
+def with_taps(model: MemoryFootprint, width: int, chunk_size: int) -> MemoryFootprint:
+    """Adds `width` floats to each token, as it enters a stage and as it leaves."""
+    size = 2 * 4 * width
+    return replace(
+        model,
+        working=model.working + size * chunk_size,
+        working_with_head=model.working_with_head + size * chunk_size,
+        working_per_chunk_token=model.working_per_chunk_token + size,
+    )
+
+
 def with_draft(main: MemoryFootprint, draft: MemoryFootprint) -> MemoryFootprint:
-    """Adds a draft model beside the head. The two share working memory, but not graphs."""
+    """Adds a draft beside the output layer. The two share working memory, but not graphs."""
     return replace(
         main,
         head=main.head + draft.head + sum(draft.layers) + DRAFT_STATES * sum(draft.states),

@@ -1,8 +1,9 @@
 """All that a load decides before it reads a weight: the shapes, the kernels and the memory plan."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from loguru import logger
 
 from backends.engine.scheduling.recurrent_states import batch_size_for
 from backends.engine.speculation.depth import could_pay
+from backends.exl2.drafting import DraftHeadSpec, read_draft
 from backends.exl2.formats.checkpoint import Checkpoint
 from backends.exl2.kernels.choice import Kernels, choose_kernels, dtype_on
 from backends.exl2.kernels.devices import on_device, uses_host_memory, visible_devices
@@ -17,9 +19,11 @@ from backends.exl2.kernels.torch_matrices import TorchKernel
 from backends.exl2.memory.autosplit import plan_for
 from backends.exl2.memory.footprint import (
     measure,
+    measure_head,
     with_adapters,
     with_draft,
     with_embedding,
+    with_taps,
     with_tower,
 )
 from backends.exl2.memory.plan import MemoryFootprint, Plan, round_up
@@ -27,6 +31,7 @@ from backends.exl2.memory.tensor_plan import TensorPlacer, division_in
 from backends.exl2.spec.model import ModelSpec
 from backends.exl2.spec.shards import Division
 from backends.exl2.vision.spec import TowerSpec, find_tower
+from common.errors import LoadError, NoRoomError
 from common.protocol.loading import DEFAULT_BATCH_SIZE, LoadOptions
 
 
@@ -57,6 +62,7 @@ class LoadPlan:
     batch_size: int
     tower: TowerSpec | None = None  # to load, on the first layer's device
     has_idle_tower: bool = False  # the folder has one that is left out
+    draft_head: DraftHeadSpec | None = None  # if `draft` is the layers of one
 
 
 def plan_load(
@@ -70,8 +76,29 @@ def plan_load(
     `free_bytes` stands for what each device has free, and `reader` reads the main model's folder.
     """
     devices = devices or visible_devices(options.devices)
-    models = _read_models(options, devices[0], reader)
-    context = models[0].shape.context
+    main = ModelSpec.read(options, reader)
+    draft = _read_useful_draft(options, main, devices[0])
+    plan_with = partial(_plan, options, devices, free_bytes, reader, main)
+    if not draft or options.speculation.draft or options.speculation.mtp:
+        return plan_with(draft)
+    with suppress(NoRoomError):
+        if not (planned := plan_with(draft)).plan.is_cramped:
+            return planned
+    logger.info("There is too little memory for the MTP head, so the load is planned without it.")
+    return plan_with(None)
+
+
+def _plan(
+    options: LoadOptions,
+    devices: Sequence[torch.device],
+    free_bytes: Sequence[int],
+    reader: type[Checkpoint],
+    main: ModelSpec,
+    draft: ModelSpec | DraftHeadSpec | None,
+) -> LoadPlan:
+    head = draft if isinstance(draft, DraftHeadSpec) else None
+    models = [main, _layers_of(draft)] if draft else [main]
+    context = main.shape.context
     batch_size = options.max_batch_size or DEFAULT_BATCH_SIZE
     # Every running request must get its token in each step.
     chunk_size = round_up(max(min(options.chunk_size, options.max_seq_len or context), batch_size))
@@ -82,15 +109,19 @@ def plan_load(
             return [choose_kernels(devices[index], model, options) for model in models]
 
     def footprint_on(index: int) -> MemoryFootprint:
-        footprints = []
-        for model, kernels in zip(models, kernels_on(index), strict=True):
-            footprint = measure(model, kernels, chunk_size, batch_size)
-            if uses_host_memory(devices[index]) or not options.pin_embedding:
-                footprint = with_embedding(footprint, model.weights.table_bytes)
-            footprints.append(footprint)
-        main, *draft = footprints
-        main = with_adapters(main, options.adapter_reserve)
-        return with_draft(main, *draft) if draft else main
+        kernels, sizes = kernels_on(index), (chunk_size, batch_size)
+        holds_tables = uses_host_memory(devices[index]) or not options.pin_embedding
+        needs = with_adapters(measure(main, kernels[0], *sizes), options.adapter_reserve)
+        needs = with_embedding(needs, holds_tables * main.weights.table_bytes)
+        if head:
+            needs = with_taps(needs, len(head.taps) * main.shape.hidden, chunk_size)
+            own = measure_head(head, main, kernels[1], *sizes)
+            holds_tables &= len(devices) > 1 or not head.shares_embedding(main)
+        elif draft:
+            own = measure(models[1], kernels[1], *sizes)
+        else:
+            return needs
+        return with_draft(needs, with_embedding(own, holds_tables * models[1].weights.table_bytes))
 
     def seeing_on(index: int) -> MemoryFootprint:
         assert tower
@@ -100,9 +131,9 @@ def plan_load(
     def tensor_placer_for(indices: list[int]) -> TensorPlacer | None:
         if not options.tensor_parallel:
             return None
-        return TensorPlacer.of(models[0], {index: kernels_on(index)[0] for index in indices})
+        return TensorPlacer.of(main, {index: kernels_on(index)[0] for index in indices})
 
-    tower = find_tower(options, models[0].shape, reader)
+    tower = find_tower(options, main.shape, reader)
     needed_on = seeing_on if tower and options.vision else footprint_on
     wished_on = seeing_on if tower and options.vision is None else None
     plan = plan_for(devices, needed_on, options, context, free_bytes, wished_on, tensor_placer_for)
@@ -116,34 +147,54 @@ def plan_load(
     parts = [
         StagePlacement(kernels_on(s.device.index)[0], s.layers, s.has_head) for s in plan.shares
     ]
-    draft = None
+    drafter = None
     if models[1:]:
         kernels = kernels_on(plan.shares[-1].device.index)[1]
-        draft = ModelPlacement(
+        drafter = ModelPlacement(
             models[1], [StagePlacement(kernels, range(models[1].shape.layers), True)]
         )
-    main = ModelPlacement(models[0], parts, division_in(plan))
+    if head:
+        _check_caches_are_near(head, plan)
+    placed = ModelPlacement(main, parts, division_in(plan))
     is_idle = tower is not None and not sees
-    return LoadPlan(main, draft, plan, chunk_size, batch_size, tower if sees else None, is_idle)
+    tower = tower if sees else None
+    return LoadPlan(placed, drafter, plan, chunk_size, batch_size, tower, is_idle, head)
 
 
-def _read_models(
-    options: LoadOptions, device: torch.device, reader: type[Checkpoint]
-) -> list[ModelSpec]:
-    """The model, and then its draft model if it has one that could save time."""
-    main = ModelSpec.read(options, reader)
-    if not options.speculation.draft:
-        return [main]
-    draft = ModelSpec.read(options.speculation.draft)
-    share = _weight_bytes(draft, device) / _weight_bytes(main, device)
+def _read_useful_draft(
+    options: LoadOptions, main: ModelSpec, device: torch.device
+) -> ModelSpec | DraftHeadSpec | None:
+    """The draft model or head, if there is one that could save time, or `mtp` insists on it."""
+    draft = read_draft(options, main)
+    if draft is None or options.speculation.mtp:
+        return draft
+    share = _weight_bytes(_layers_of(draft), device) / _weight_bytes(main, device)
     if could_pay(share):
-        return [main, draft]
-    logger.warning(
-        "The draft model is {:.0%} of the main one's size, too large to save time, so it is not "
-        "loaded. Choose a smaller one.",
-        share,
-    )
-    return [main]
+        return draft
+    if options.speculation.draft:
+        logger.warning(
+            "The draft model is {:.0%} of the main one's size, too large to save time, so it is "
+            "not loaded. Choose a smaller one.",
+            share,
+        )
+    else:
+        logger.info("The MTP head is left out: a guess would read {:.0%} of the weights.", share)
+    return None
+
+
+def _layers_of(draft: ModelSpec | DraftHeadSpec) -> ModelSpec:
+    return draft.model if isinstance(draft, DraftHeadSpec) else draft
+
+
+def _check_caches_are_near(head: DraftHeadSpec, plan: Plan) -> None:
+    """Raises LoadError unless the last device has, whole, those of the model's that it reads."""
+    near = () if plan.split == "tensor" else plan.shares[-1].layers
+    if far := head.borrowed_layers.difference(near):
+        raise LoadError(
+            f"The assistant reads the cache of the model's layer {min(far)}, which must be whole "
+            "on the last GPU. Turn model.tensor_parallel off, or give that GPU more layers in "
+            "model.gpu_split."
+        )
 
 
 def _weight_bytes(model: ModelSpec, device: torch.device) -> int:

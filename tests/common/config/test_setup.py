@@ -55,7 +55,8 @@ def test_the_draft_section_becomes_speculation():
 
     expected = Speculation(DraftOptions(Path("drafts/b"), "Q6", 2, 3), most_tokens=4)
     assert speculation() == speculation(draft_mode="mtp") == expected
-    assert speculation(draft_mode="disabled") == Speculation(most_tokens=4)
+    assert speculation(draft_mode="mtp", draft_model_name=None).mtp is True
+    assert speculation(draft_mode="disabled") == Speculation(most_tokens=4, mtp=False)
     assert speculation(draft_mode="ngram", ngram_match_min=5) == Speculation(None, True, 5, 4)
     with pytest.raises(LoadError, match=r"no folder 'a' in .*drafts"):
         speculation(draft_model_name="a")
@@ -82,7 +83,6 @@ def test_values_that_we_lack_are_replaced_with_a_line_each(warnings):
     assert [" ".join(warning.split()[:6]) for warning in warnings] == [
         "model.cache_mode: FP8 is taken as Q8.",
         "draft_model.draft_cache_mode: FP8 is taken as Q8.",
-        "draft_model.draft_mode: mtp has no effect: guesses",
         "draft_model.draft_num_tokens: 16 is taken as 15,",
     ]
 

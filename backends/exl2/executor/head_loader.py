@@ -1,0 +1,47 @@
+"""Moves a draft head to where the load plan puts it, once its model is there."""
+
+from dataclasses import replace
+
+from loguru import logger
+
+from backends.exl2.drafting.head import DraftHeadSpec, Host
+from backends.exl2.executor.cuda_graphs import graph_shapes
+from backends.exl2.executor.head_runner import HeadRunner
+from backends.exl2.executor.model_runner import ModelRunner
+from backends.exl2.kernels.devices import on_device
+from backends.exl2.memory.footprint import measure, size_of_experts
+from backends.exl2.memory.load_plan import LoadPlan
+from common.protocol.loading import ModelInfo
+
+_NAMES = {"mtp": "the model's MTP head", "eagle3": "an EAGLE-3 head", "assistant": "an assistant"}
+
+
+def load_head(
+    head: DraftHeadSpec, planned: LoadPlan, model: ModelRunner, info: ModelInfo
+) -> HeadRunner:
+    """The head's runner, beside the loaded model that `info` describes."""
+    assert planned.draft is not None
+    ((kernels, layers, _),) = planned.draft.parts
+    head = replace(head, model=head.model.stretched(info.max_seq_len))
+    window_cache_size = info.window_cache_size if head.borrowed_layers else 0
+    host = Host(planned.main.model, model.stages, info.cache_size, bool(window_cache_size))
+    with on_device(kernels.ops.device):
+        stage = head.build(host, kernels, max(graph_shapes()).rows)
+    needs = measure(head.model, kernels, planned.chunk_size, planned.batch_size)
+    own = replace(
+        info,
+        architecture=head.model.shape.name,
+        weight_bytes=sum(needs.layers)
+        + needs.head,  # a guess reads the output layer, if shared too
+        expert_bytes=size_of_experts(head.model, kernels, layers),
+        cache_mode=head.model.cache_mode,
+        cache_bytes=sum(layer.mixer.cache_bytes for layer in stage.layers),
+        window_cache_size=window_cache_size,
+        states=0,
+        state_bytes=0,
+        split="none",
+    )
+    logger.info("Guesses come from {} (draft_model.draft_mode).", _NAMES[head.kind])
+    # Only a model's own head was trained on its images' features.
+    vision = model.vision if head.kind == "mtp" else None
+    return HeadRunner(stage, own, head.model.shape.hidden, vision)

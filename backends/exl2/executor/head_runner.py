@@ -1,0 +1,72 @@
+"""Runs a draft head, with graphs of its own, beside its model's last stage."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from backends.engine.scheduling.step import Chunk, SchedulerOutput, Shift
+from backends.exl2.drafting.head import DraftStage
+from backends.exl2.executor.model_runner import ModelRunner
+from backends.exl2.kernels.devices import on_device
+from backends.exl2.vision.step_images import Vision, images_in
+from common.protocol.loading import ModelInfo
+
+
+class HeadRunner:
+    """The `DraftHead` of a `DraftStage`. With `vision`, it sees images as its model does."""
+
+    def __init__(
+        self, stage: DraftStage, info: ModelInfo, hidden: int, vision: Vision | None
+    ) -> None:
+        self.info = info
+        self.stage = stage
+        self.sampling = stage.ops.sampling
+        self.has_cache = bool(stage.attention)
+        self._hidden = hidden
+        self._runner = ModelRunner([stage], info, hidden, vision)
+
+    def follow(self, chunks: Sequence[Chunk], sampled: Tensor | None, hidden: Tensor) -> Tensor:
+        chunks = [_with_next_features(chunk) if chunk.images else chunk for chunk in chunks]
+        count = max((index for index, chunk in enumerate(chunks, 1) if chunk.last), default=0)
+        rows = sum(chunk.size for chunk in chunks[:count])
+        states_of = self.stage.wiring.states_of
+        with on_device(hidden.device):
+            # No guess comes from the chunks after those, so they need only fill the cache.
+            if chunks[count:] and self.has_cache:
+                self._run(chunks[count:], sampled, states_of(hidden[rows:]), caches_only=True)
+            return self._run(chunks[:count], sampled, states_of(hidden[:rows])) if rows else hidden
+
+    def advance(self, chunks: Sequence[Chunk], sampled: Tensor, hidden: Tensor) -> Tensor:
+        return self._run(chunks, sampled, hidden[:, self._hidden :])
+
+    def shift(self, shift: Shift) -> None:
+        if self.has_cache:
+            self.stage.state_input.clear()  # the model's states for the short seam are not kept
+            self._runner.shift(shift)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self._runner.logits(hidden)
+
+    def synchronise(self) -> None:
+        self._runner.synchronise()
+
+    def _run(
+        self,
+        chunks: Sequence[Chunk],
+        sampled: Tensor | None,
+        states: Tensor,
+        caches_only: bool = False,
+    ) -> Tensor:
+        self.stage.state_input.write(states)
+        return self._runner.execute(SchedulerOutput(tuple(chunks), caches_only), sampled)
+
+
+def _with_next_features(chunk: Chunk) -> Chunk:
+    """The chunk with its images' features moved one row back, as its ids are."""
+    images = (
+        placed._replace(offsets=tuple(offset - 1 for offset in placed.offsets))
+        if placed in images_in(chunk)
+        else placed
+        for placed in chunk.images
+    )
+    return chunk._replace(images=tuple(images))
