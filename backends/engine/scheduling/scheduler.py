@@ -239,6 +239,9 @@ class Scheduler(Generic[SequenceT]):
         last_page = (length - 1) // PAGE_SIZE * PAGE_SIZE
         is_invariant = rows + length - start <= min(budget, self._invariant_rows)
         end = length if start >= last_page or is_invariant else last_page
+        if sequence.is_deterministic:  # so that it is no `Chunk.is_prefill` once in its reply
+            is_in_prompt = start < sequence.prompt_length
+            end = min(end, sequence.prompt_length if is_in_prompt else start + PAGE_SIZE)
         return min(end, start + budget - rows)
 
     def _make_room(self, sequence: SequenceT, wanted: int) -> int | None:

@@ -64,6 +64,8 @@ class Sequence:
     question_end: int = 0  # where its chat's next turn may part from it, however far back
     partner: Self | None = None  # under CFG, the sequence without which it cannot go on
     images: tuple[PlacedImage, ...] = ()
+    # Prompts and replies round differently. With this, a token is always computed as what it is.
+    is_deterministic: bool = False
 
     def __init__(
         self, tokens: Iterable[int], limit: int, adapter: AdapterSlot | None = None
@@ -113,7 +115,8 @@ class Sequence:
     @property
     def root(self) -> bytes:
         """Starts its chain of digests: all that a shared page must match, besides the tokens."""
-        return self.salt + (self.adapter.digest if self.adapter else b"")
+        root = self.salt + (self.adapter.digest if self.adapter else b"")
+        return root + b"deterministic" if self.is_deterministic else root
 
     def digests(self, start: int, end: int) -> list[bytes]:
         """The prefix cache's keys for pages `start` to `end`."""
@@ -125,6 +128,8 @@ class Sequence:
             for image, span, *_ in self.images:
                 if span.start // PAGE_SIZE == page:
                     previous += image.digest + bytes([span.start % PAGE_SIZE])
+            if self.is_deterministic and self.prompt_length // PAGE_SIZE == page:
+                previous += b"reply" + bytes([self.prompt_length % PAGE_SIZE])
             digests.append(page_digest(previous, tokens))
         return digests[start:end]
 

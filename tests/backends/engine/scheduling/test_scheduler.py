@@ -86,3 +86,23 @@ def test_replies_come_before_even_the_shortest_prompt_and_last_pages_before_the_
     scheduler.add(Sequence([7], limit=2))
     found = [(chunk.size, chunk.is_prefill) for chunk in scheduler.schedule().chunks]
     assert found == [(1, False), (1, True), (32, True)]
+
+
+def test_a_deterministic_sequence_never_computes_or_finds_a_reply_as_a_prompt(scheduler):
+    def chunks_of(tokens, prompt_length):
+        sequence = Sequence(range(tokens), limit=tokens)
+        sequence.is_deterministic, sequence.prompt_length = True, prompt_length
+        scheduler.add(sequence)
+        while (step := scheduler.schedule()).chunks:
+            scheduler.launched(step)
+            yield from ((chunk.start, chunk.end, chunk.is_prefill) for chunk in step.chunks)
+        scheduler.remove(sequence)
+
+    assert [*chunks_of(50, 20)] == [
+        (0, 20, True),
+        (20, 36, False),
+        (36, 48, False),
+        (48, 50, False),
+    ]
+    assert [*chunks_of(50, 20)] == [(48, 50, False)]  # as after a preemption
+    assert [*chunks_of(50, 50)] == [(16, 48, True), (48, 50, True)]  # as the chat's next turn
