@@ -116,6 +116,14 @@ model:
   # Quantise an FP16 or BF16 model as it loads: int8 (also called eetq), fp8, nf4 or fp4.
   # quantize: nf4
 
+  # Give a request the same logits, bit for bit, whatever else is served or cached. Long prompts are
+  # read more slowly. It needs an NVIDIA GPU from Turing on.
+  deterministic: false
+
+  # Sum most of a long prompt's products in FP16, which rounds more. Unset: on GeForce RTX cards,
+  # the only ones known to gain.
+  # fp16_sums: false
+
   # The context in tokens, prompt and reply together. Unset or -1: the model's own, reduced if
   # memory is short.
   # max_seq_len: 8192

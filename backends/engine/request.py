@@ -39,6 +39,7 @@ class RequestSequence(Sequence):
         super().__init__(tokens, limit, request.params.adapter)
         self.images = images
         self.request = request
+        self.is_deterministic = request.is_deterministic
         self.may_shift = request.params.context_shift
         self.question_end = request.params.question_end
         self.owner, self.salt = request.params.owner
@@ -108,6 +109,7 @@ class Request:
         self._detokenizer = Detokenizer(tokenizer, params, healed_bytes, may_stop)
         self._lines = LineWatcher(params.line_limits) if params.line_limits else None
         ids, *negatives = prompts
+        self.is_deterministic = info.deterministic
         self.main = RequestSequence(self, ids, self._limit(len(ids)), self._context.images)
         self.sequences = [self.main]
         self.sequences += [RequestSequence(self, ids, self._limit(len(ids))) for ids in negatives]

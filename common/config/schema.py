@@ -164,6 +164,12 @@ class ModelSettings(Section):
     GPU), torch (any device; exact, but slow), or auto for the first of these that suits."""
     quantize: Lower[Quantisation | Literal["eetq"]] | None = Field(default=None, examples=["nf4"])
     """Quantise an FP16 or BF16 model as it loads: int8 (also called eetq), fp8, nf4 or fp4."""
+    deterministic: bool = False
+    """Give a request the same logits, bit for bit, whatever else is served or cached. Long prompts
+    are read more slowly. It needs an NVIDIA GPU from Turing on."""
+    fp16_sums: bool | None = Field(default=None, examples=[False])
+    """Sum most of a long prompt's products in FP16, which rounds more. Unset: on GeForce RTX cards,
+    the only ones known to gain."""
 
     max_seq_len: Length = Field(default=None, examples=[8192])
     """The context in tokens, prompt and reply together. Unset or -1: the model's own, reduced if

@@ -20,7 +20,14 @@ from common.storage.model_folders import ModelDirs, find_model, listed_name
 from common.templating.chat_settings import ChatSettings, tool_format_called
 
 # TabbyAPI lacks these, so no copied use_as_default names them.
-_ALWAYS_INHERITED = ("kernel", "rolling_context", "generate_window", "context_shift")
+_ALWAYS_INHERITED = (
+    "kernel",
+    "rolling_context",
+    "generate_window",
+    "context_shift",
+    "deterministic",
+    "fp16_sums",
+)
 
 
 class ModelSetup(NamedTuple):
@@ -114,6 +121,8 @@ def _options(folder: Path, settings: LoadSettings, config: Config) -> LoadOption
         chunk_size=settings.chunk_size,
         max_batch_size=settings.max_batch_size,
         kernel=settings.kernel,
+        deterministic=settings.deterministic,
+        fp16_sums=settings.fp16_sums,
         unsafe_launch=config.developer.unsafe_launch,
         rolling_context=settings.rolling_context,
         generate_window=settings.generate_window,

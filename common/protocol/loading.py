@@ -87,6 +87,8 @@ class LoadOptions:
     vision: bool | None = None  # None loads a tower if neither context nor cache shrinks for it
     devices: tuple[str, ...] = ()  # logical ones, in place of the visible GPUs
     tensor_parallel: bool = False
+    deterministic: bool = False
+    fp16_sums: bool | None = None  # None leaves it to each card's model
 
     @property
     def name(self) -> str:
@@ -124,6 +126,7 @@ class ModelInfo:
     has_idle_tower: bool = False  # it does not, but would with `LoadOptions.vision`
     split: Split = "none"  # how it is divided among its devices
     draft_head: DraftHeadKind | None = None  # if `draft` is one
+    deterministic: bool = False
 
 
 @dataclass(frozen=True, slots=True)

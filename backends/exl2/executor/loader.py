@@ -187,6 +187,7 @@ def _build(
         state_bytes=state_bytes,
         most_shifts=0 if sizes.window_cache_size or sizes.states else most_shifts(model),
         split="tensor" if division else "layer" if stages[1:] else "none",
+        deterministic=placement.parts[0].kernels.is_deterministic,
     )
     if division:
         shards = [Shard.of(model, division, rank) for rank in range(len(stages))]

@@ -1,6 +1,7 @@
 """Runs steps on the decoder: short ones from CUDA graphs, long ones launch by launch."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -60,7 +61,8 @@ class ModelRunner:
         self._none_sampled = torch.zeros(1, dtype=torch.int32, device=stages[0].ops.device)
         self._shapes = graph_shapes() if all(stage.capturable for stage in stages) else []
         self._graphs = [self._capture(stage, info, hidden) for stage in stages if self._shapes]
-        self._ordered_rows = max((own.rows for own in self._shapes), default=0)
+        graph_rows = max((own.rows for own in self._shapes), default=0)
+        self._ordered_rows = sys.maxsize if info.deterministic else graph_rows
         # Recurrent layers may round by where their chunk starts.
         self.invariant_rows = 0 if info.states else self._ordered_rows
 
@@ -91,16 +93,15 @@ class ModelRunner:
 
     def execute(self, step: SchedulerOutput, sampled: Tensor | None) -> Tensor:
         ids = self._none_sampled if sampled is None else sampled
-        parts, stages = invariant_parts(step, self._ordered_rows), len(self.stages)
-        pieces = [piece for part in parts for piece in micro_batches(part, stages)]
-        if stages == 1:
-            results = (self._run_stage(0, self._inputs(piece), ids) for piece in pieces)
-        else:
-            # The host waits for no GPU, so each goes on to the next piece once it has passed one.
-            sent = Download(ids)
-            results = (self._run_in_turn(self._inputs(piece), sent) for piece in pieces)
-        # A graph's result lasts only until the next is replayed.
-        return torch.cat([own.clone() for own in results]) if pieces[1:] else next(results)
+        parts = invariant_parts(step, self._ordered_rows)
+        return _joined(partial(self._run, ids=ids), parts)
+
+    def _run(self, step: SchedulerOutput, ids: Tensor) -> Tensor:
+        if len(self.stages) == 1:
+            return self._run_stage(0, self._inputs(step), ids)
+        # The host waits for no GPU, so each goes on to the next piece once it has passed one on.
+        sent, pieces = Download(ids), micro_batches(step, len(self.stages))
+        return _joined(lambda piece: self._run_in_turn(self._inputs(piece), sent), pieces)
 
     def _inputs(self, step: SchedulerOutput) -> StepInputs:
         chunks, graph = step.chunks, self._graph_for(step)
@@ -154,6 +155,11 @@ class ModelRunner:
 
     def synchronise(self) -> None:
         synchronise(stage.ops.device for stage in self.stages)
+
+
+def _joined(run: Callable[[SchedulerOutput], Tensor], steps: list[SchedulerOutput]) -> Tensor:
+    """Runs the steps in turn. Their results are copied, since a graph's lasts only to the next."""
+    return torch.cat([run(step).clone() for step in steps]) if steps[1:] else run(steps[0])
 
 
 def capture_adapted(stages: list[Stage], graphs: list[StageGraphs], store: AdapterStore) -> None:

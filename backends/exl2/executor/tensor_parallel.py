@@ -53,12 +53,12 @@ class TensorParallelRunner(ModelRunner):
 
         self.adapters = ShardedAdapterStore(self.ranks, shape, slots, room, capture)
 
-    def execute(self, step: SchedulerOutput, sampled: Tensor | None) -> Tensor:
+    def _run(self, step: SchedulerOutput, ids: Tensor) -> Tensor:
         # No device may stop short of the last exchange.
         inputs = self._inputs(replace(step, caches_only=False))
-        ids = Download(self._none_sampled if sampled is None else sampled)
+        sent = Download(ids)
         jobs = [
-            partial(self._run_rank, index, inputs, ids.to(stage.ops.device))
+            partial(self._run_rank, index, inputs, sent.to(stage.ops.device))
             for index, stage in enumerate(self.stages)
         ]
         try:

@@ -12,10 +12,11 @@ from backends.exl2.formats import DenseMatrix, Matrix
 from backends.exl2.kernels.cuda.launcher import Launcher, open_launcher
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.ops import CudaOps
+from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.devices import handicap, name_of
 from backends.exl2.kernels.exllamav2 import Exllamav2Kernel
 from backends.exl2.kernels.matrices import KernelUnavailable, MatrixKernel
-from backends.exl2.kernels.torch_matrices import TorchKernel
+from backends.exl2.kernels.torch_matrices import BlockedTorchKernel, TorchKernel
 from backends.exl2.kernels.torch_ops import TorchOps
 from backends.exl2.spec.model import ModelSpec
 from common.errors import LoadError
@@ -29,6 +30,7 @@ class Kernels:
     ops: TorchOps
     preferred: MatrixKernel
     fallback: TorchKernel
+    is_deterministic: bool = False  # a token gets the same bits in a step of any length
 
     def for_matrices(self, *matrices: Matrix) -> MatrixKernel:
         """The preferred kernel if it supports all these, and otherwise torch."""
@@ -48,12 +50,18 @@ def dtype_on(device: torch.device) -> torch.dtype:
 def choose_kernels(device: torch.device, model: ModelSpec, options: LoadOptions) -> Kernels:
     """Chooses the kernels, and logs why. Raises LoadError if the one asked for cannot run."""
     matrices = [matrix for layer in model.weights.layers for matrix in layer.matrices]
-    chooser = KernelChooser(device, options.kernel, options.unsafe_launch)
+    sums = Sums.chosen(name_of(device), options.deterministic, options.fp16_sums)
+    chooser = KernelChooser(device, options.kernel, options.unsafe_launch, sums)
     preferred = chooser.for_matrices(
         largest=max(matrix.rows * matrix.columns for matrix in matrices),
         is_quantised=any(matrix.is_quantised for matrix in matrices),
     )
     ops = chooser.for_attention(model, options.pin_embedding)
+    if options.deterministic and (ops.name != "cuda" or preferred.name == "exllamav2"):
+        raise LoadError(
+            f"model.deterministic needs the cuda kernels, which {device} does not get "
+            f"({chooser.reasons}). Turn it off to load this model here."
+        )
     logger.info(
         "Kernels on {}: {} for matrices, {} for attention ({}).",
         device,
@@ -61,19 +69,24 @@ def choose_kernels(device: torch.device, model: ModelSpec, options: LoadOptions)
         ops.name,
         chooser.reasons,
     )
-    return Kernels(ops, preferred, chooser.fallback)
+    return Kernels(ops, preferred, chooser.fallback, options.deterministic)
 
 
 class KernelChooser:
     """Tries a device's kernels from the fastest down, and keeps the reasons for its choices."""
 
-    def __init__(self, device: torch.device, asked: KernelChoice, unsafe_launch: bool) -> None:
+    def __init__(
+        self, device: torch.device, asked: KernelChoice, unsafe_launch: bool, sums: Sums = Sums.FP32
+    ) -> None:
         self._device, self._asked, self._unsafe_launch = device, asked, unsafe_launch
         self._dtype = dtype_on(device)
-        self._launcher: Callable[[], Launcher] = cache(lambda: open_launcher(device))
+        self._launcher: Callable[[], Launcher] = cache(lambda: open_launcher(device, sums))
         self._reasons: list[str] = []
         self._plain_ops = TorchOps(device, self._dtype)
-        self.fallback = TorchKernel(device, self._dtype)
+        fallback = BlockedTorchKernel if sums is Sums.ORDERED else TorchKernel
+        self.fallback = fallback(device, self._dtype)
+        if sums is Sums.FP16:
+            self._reasons.append("long prompts are summed in FP16")
         if slow := handicap(device):
             logger.warning("The {} {}.", name_of(device), slow)
             self._reasons.append("this card is slow with any")

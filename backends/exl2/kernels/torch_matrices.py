@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
 from backends.exl2.formats import Matrix
 from backends.exl2.formats.grouped import WEIGHTS_AT_ONCE, slices
@@ -10,6 +10,7 @@ from backends.exl2.kernels.matrices import MatrixKernel, Projection
 from backends.exl2.spec.weights import LayerWeights
 
 _BYTES_TO_DECODE = 24  # per weight: the temporaries of `dequantise`, a slice at a time
+_BLOCK_TOKENS = 64  # about as many as a card multiplies in the time that it reads the weights
 
 
 class TorchKernel(MatrixKernel):
@@ -57,3 +58,17 @@ class TorchKernel(MatrixKernel):
     def _own_copy(self, stored: Tensor) -> Tensor:
         """Never a view of the file, which may change under a loaded model."""
         return stored.to(self._device, self._dtype, copy=True)
+
+
+class BlockedTorchKernel(TorchKernel):
+    """Multiplies in blocks of one height. cuBLAS orders its sums by the shapes that it is given,
+    so a token then gets the same bits in any batch."""
+
+    def linear(self, matrix: Matrix) -> Projection:
+        multiply = super().linear(matrix).apply
+
+        def in_blocks(x: Tensor) -> Tensor:
+            blocks = pad(x, (0, 0, 0, -len(x) % _BLOCK_TOKENS)).split(_BLOCK_TOKENS)
+            return torch.cat([*map(multiply, blocks)])[: len(x)]
+
+        return Projection(in_blocks)

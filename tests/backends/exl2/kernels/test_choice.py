@@ -13,6 +13,7 @@ from backends.exl2.kernels.choice import KernelChooser, choose_kernels
 from backends.exl2.kernels.exllamav2 import check_version, import_extension
 from backends.exl2.kernels.matrices import KernelUnavailable
 from backends.exl2.spec.model import ModelSpec
+from common.errors import LoadError
 from common.protocol.loading import LoadOptions
 from tests.backends.exl2.cards import card, install
 from tests.backends.exl2.factories import FIXTURES
@@ -60,6 +61,12 @@ def test_a_card_that_is_slow_for_its_age_is_warned_of(name, arch, warning, monke
     reasons = KernelChooser(gpu, "auto", unsafe_launch=False).reasons
     assert ("suit this card" in reasons) == (warning is None)
     assert [name in line and warning in line for line in log] == ([True] if warning else [])
+
+
+def test_deterministic_is_refused_without_the_cuda_kernels():
+    options = LoadOptions(FIXTURES / "tiny-chat-4.5bpw", kernel="torch", deterministic=True)
+    with pytest.raises(LoadError, match=r"model\.deterministic needs the cuda kernels, which cpu"):
+        choose_kernels(torch.device("cpu"), ModelSpec.read(options), options)
 
 
 @pytest.fixture

@@ -2,10 +2,11 @@ import pytest
 import torch
 
 from backends.exl2.config.architecture import Activation, Experts
+from backends.exl2.formats import DenseMatrix
 from backends.exl2.kernels.cuda import experts, sums
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.sums import Sums
-from backends.exl2.kernels.torch_matrices import TorchKernel
+from backends.exl2.kernels.torch_matrices import BlockedTorchKernel, TorchKernel
 from tests.backends.exl2.factories import error, exl2_matrix
 from tests.backends.exl2.formats.exl3_models import exl3_matrix
 from tests.backends.exl2.kernels.test_cuda_matrices import expert_layer, mixture
@@ -41,6 +42,16 @@ def test_ordered_sums_give_a_token_the_same_bits_in_a_long_step(launcher, kind, 
         mlp = CudaKernel(launcher).gated_mlp(matrix, matrix, matrix, Activation.SILU)
     x = torch.randn(7, 128).half().to(launcher.device)
     assert torch.equal(mlp.apply(x)[-1:], mlp.apply(x[-1:]))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_unquantised_matrix_in_blocks_gives_the_same_bits_in_any_batch(device):
+    dtype = torch.half if device == "cuda" else torch.float
+    matrix, x = DenseMatrix(torch.randn(96, 2048), torch.randn(96)), torch.randn(150, 2048)
+    project = BlockedTorchKernel(torch.device(device), dtype).head(matrix).apply
+    found = project(own := x.to(device, dtype))
+    assert error(found, x @ matrix.dequantise() + matrix.bias) < 2e-3
+    assert torch.equal(found[-3:], project(own[-3:]))
 
 
 @pytest.mark.gpu
