@@ -101,7 +101,7 @@ def open_launcher(device: torch.device, sums: Sums = Sums.FP32) -> Launcher:
     try:
         launcher = _DriverLauncher(device, imitated or card, sums, as_ptx=imitated is not None)
         torch.cuda.synchronize(device)  # makes the context in which a kernel can be loaded
-        launcher.kernel("activate")
+        launcher.kernel("activate", CLAMPED=0)
     except (ImportError, OSError, RuntimeError) as error:
         raise KernelUnavailable(
             f"NVRTC does not work ({error}). Install the cuda-bindings that matches torch's CUDA "
