@@ -8,21 +8,28 @@ from endpoints.admin.service import home
 
 router = APIRouter(include_in_schema=False)
 
-_FILES = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+_STATIC = Path(__file__).with_name("static")
+_FILES = {
+    path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*") if path.is_file()
+}
 # Not `mimetypes`: Windows's registry often calls a script plain text, which no browser will run.
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
     ".js": "text/javascript",
+    ".mjs": "text/javascript",
     ".svg": "image/svg+xml",
+    ".woff2": "font/woff2",
 }
 _POLICY = (
-    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'"),
+    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "font-src 'self'"),
+    "img-src 'self' data:",  # an attached image is a data URL
     *("connect-src 'self'", "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"),
     *("require-trusted-types-for 'script'", "trusted-types 'none'"),  # no string becomes markup
 )
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
+    "X-DNS-Prefetch-Control": "off",  # or a link in a reply would tell its host that it was shown
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # or an upgrade would mix old modules with new
 }
@@ -37,7 +44,7 @@ async def page(request: Request) -> Response:
     return response
 
 
-@router.get("/web/{name}")
+@router.get("/web/{name:path}")
 async def asset(name: str) -> Response:
     path = _FILES.get(name)
     if path is None or path.suffix not in _TYPES:

@@ -8,6 +8,24 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
+/** A button that shows one of the icons in base.css. */
+export function iconButton(icon, label, onclick) {
+  const made = element("button", { type: "button", ariaLabel: label, title: label, onclick });
+  made.dataset.icon = icon;
+  return made;
+}
+
+/** Moves no child that is in its place, so that it keeps its focus, selection and scrolling. */
+export function setChildren(parent, children) {
+  const staying = new Set(children);
+  for (const child of [...parent.childNodes]) if (!staying.has(child)) child.remove();
+  let next = parent.firstChild;
+  for (const child of children) {
+    if (child === next) next = next.nextSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
 /** Leaves equal text alone, which a screen reader would otherwise announce at every poll. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;

@@ -1,4 +1,4 @@
-// Figures as people read them.
+// Figures and texts as people read them.
 
 export const number = (value, digits = 0) =>
   value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
@@ -16,4 +16,19 @@ export const tokenCount = (count) => `${number(count)} ${count === 1 ? "token" :
 
 export function usageLine({ completion_tokens: count, completion_tokens_per_sec: speed }) {
   return speed ? `${tokenCount(count)} at ${number(speed)} a second` : tokenCount(count);
+}
+
+const charactersOf = (text) => [...text.trim().replace(/\s+/g, " ")];
+
+/** The start of a text, on one line. */
+export function clipped(text, length) {
+  const characters = charactersOf(text);
+  return characters.length > length ? `${characters.slice(0, length).join("")}…` : characters.join("");
+}
+
+/** Both ends of a text, on one line. */
+export function abridged(text, length) {
+  const characters = charactersOf(text);
+  if (characters.length > length) characters.splice(length / 2, characters.length - length, " … ");
+  return characters.join("");
 }

@@ -1,7 +1,7 @@
 // What the browser keeps. Where it refuses to, the page works on and forgets at a reload.
 
 // Servers under different prefixes share an origin, and so their storage.
-const fullName = (name) => `tortie ${location.pathname} ${name}`;
+export const fullName = (name) => `tortie ${location.pathname} ${name}`;
 
 function store(area) {
   return {

@@ -24,8 +24,8 @@ export class Task {
       event.preventDefault();
       if (!this.isRunning) onSubmit();
     });
-    escapeIn.addEventListener("keydown", ({ key, isComposing }) => {
-      const closesSomething = isComposing || document.querySelector("dialog[open]");
+    escapeIn.addEventListener("keydown", ({ key, isComposing, defaultPrevented }) => {
+      const closesSomething = isComposing || defaultPrevented || document.querySelector("dialog[open]");
       if (key === "Escape" && canStop && !closesSomething) this.stop();
     });
   }

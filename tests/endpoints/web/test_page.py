@@ -1,104 +1,31 @@
-"""The page, in a real browser, against one server that these tests may change."""
+"""The page's key, settings, and Text and Models views, and how it meets a server's faults."""
 
 import json
-import os
 import re
 import shutil
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.endpoints.adapters import ANSWER, PIRATE, QUESTION, adapter_server, shelve
+from tests.endpoints.adapters import ANSWER, PIRATE, QUESTION, shelve
 from tests.endpoints.metrics import scrape
 from tests.endpoints.support import ADMIN_KEY, API_KEY, TINY_CHAT, http_client
-from tests.endpoints.web.browser import CHROMIUM, PHONE, button, field, running_browser, say, view
+from tests.endpoints.web.browser import (
+    MARKUP,
+    MODEL,
+    PHONE,
+    amend_chats,
+    button,
+    enter_key,
+    field,
+    last_reply,
+    problem,
+    reload,
+    say,
+    view,
+    words,
+)
 from tests.hub import files_of
 from tests.server import wait_until
-
-pytestmark = pytest.mark.skipif(
-    CHROMIUM is None and not os.environ.get("CI"), reason="needs chromium on the PATH"
-)
-expect.set_options(timeout=60_000)
-
-MARKUP = "<img src=x onerror=alert(1)>"
-MODEL = "cat &lt; é"  # Windows allows no < in a folder's name
-
-
-@pytest.fixture(scope="module")
-def server_and_hub(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("page")
-    shutil.copytree(TINY_CHAT, folder / "models" / MODEL, copy_function=shutil.copyfile)
-    settings = {"model_dir": "models", "model_name": MODEL, "log_prompt": True, "reasoning": True}
-    with adapter_server(folder, **settings) as both:
-        yield both
-
-
-@pytest.fixture
-def server(server_and_hub):
-    return server_and_hub[0]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with running_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser, server):
-    """Opens the page afresh. No script may fail, break the policy, or call another host."""
-    faults, pages = [], []
-
-    def note(message):
-        if message.type == "error" and "Failed to load resource" not in message.text:
-            faults.append(message.text)
-
-    def visit(key=API_KEY, prefix="", **options):
-        pages.append(page := browser.new_page(**options))
-        page.set_default_timeout(60_000)
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", note)
-        home = f"{server.url}{prefix}/"
-        page.on("request", lambda it: it.url.startswith(home) or faults.append(it.url))
-        if prefix:  # as a proxy strips it
-            page.route("**", lambda it: it.continue_(url=it.request.url.replace(prefix, "")))
-        page.goto(home)
-        if key:
-            enter_key(page, key)
-            expect(page.locator("#speaker option").first).to_have_text(MODEL)
-        return page
-
-    yield visit
-    for page in pages:
-        page.close()
-    assert faults == []
-
-
-def enter_key(page, key):
-    field(page, "Key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def last_reply(page):
-    """Once it has ended."""
-    reply = field(page, "Reply").last
-    expect(reply.locator(".hint")).not_to_be_empty()
-    return reply
-
-
-def words(page):
-    return last_reply(page).locator(".words").inner_text()
-
-
-def amend_chats(page, **fields):
-    """For what the page has no control for."""
-    page.route(
-        "**/chat/completions", lambda it: it.continue_(post_data=it.request.post_data_json | fields)
-    )
-
-
-def problem(page):
-    return page.get_by_role("alert")
 
 
 def test_it_asks_for_a_key_and_keeps_it_only_as_long_as_told(visit):
@@ -110,7 +37,7 @@ def test_it_asks_for_a_key_and_keeps_it_only_as_long_as_told(visit):
     expect(page.locator("#serving")).to_have_text(MODEL)
     assert API_KEY not in page.evaluate("JSON.stringify(localStorage)")
 
-    page.reload()
+    reload(page)
     view(page, "Models")
     expect(page.locator("#loaded h3")).to_have_text(MODEL)
     expect(button(page, "Unload")).to_be_hidden()
@@ -139,13 +66,19 @@ def test_a_chat_by_keyboard_under_a_prefix(visit):
     expect(page.locator("#context progress")).to_be_visible()
 
     button(page, "New chat").press("Enter")
+    expect(field(page, "Message")).to_be_focused()
     page.keyboard.type("What is 3 + 4?\n")
     assert words(page) == "The answer is 7."
     expect(page.get_by_text("3 plus 4 is 7.")).to_be_hidden()
     page.get_by_text("Reasoning").press("Enter")
     expect(page.get_by_text("3 plus 4 is 7.")).to_be_visible()
-    page.reload()
+    field(page, "Message").fill("Half a thought")
+    reload(page)
     assert words(page) == "The answer is 7."
+    page.get_by_role("link", name="Text").press("Enter")
+    page.get_by_role("link", name="Chat").press("Enter")
+    expect(field(page, "Message")).to_be_focused()
+    expect(field(page, "Message")).to_have_value("Half a thought")
 
 
 def test_regenerating_takes_the_adapter_the_system_prompt_and_the_samplers(visit, server):
@@ -153,10 +86,10 @@ def test_regenerating_takes_the_adapter_the_system_prompt_and_the_samplers(visit
     say(page, QUESTION)
     assert words(page) == ANSWER
     page.locator("#speaker").select_option("pirate")
-    button(page, "Regenerate").click()
+    button(page, "Regenerate").last.click()
     assert words(page) == PIRATE
     expect(field(page, "Reply")).to_have_count(1)
-    page.reload()
+    reload(page)
     expect(page.locator("#speaker")).to_have_value("pirate")
 
     page.get_by_label("System prompt").fill("Be brief.")
@@ -165,7 +98,7 @@ def test_regenerating_takes_the_adapter_the_system_prompt_and_the_samplers(visit
     page.get_by_text("More samplers").click()
     field(page, "Longest chat reply").fill("2")
     with page.expect_request("**/chat/completions") as sent:
-        button(page, "Regenerate").click()
+        button(page, "Regenerate").last.click()
     assert sent.value.post_data_json["temperature"] == 0
     expect(last_reply(page)).to_contain_text("pirate · cut at the length limit · 2 tokens")
     assert "system\nBe brief." in server.log()
@@ -180,11 +113,11 @@ def test_regenerating_takes_the_adapter_the_system_prompt_and_the_samplers(visit
     expect(field(page, "Temperature")).to_have_value("0")
 
     shutil.rmtree(server.folder / "loras" / "pirate")
-    page.reload()
+    reload(page)
     expect(page.locator("#speaker-hint")).to_have_text(
         f"pirate is not available, so {MODEL} answers."
     )
-    button(page, "Regenerate").click()
+    button(page, "Regenerate").last.click()
     expect(last_reply(page)).to_contain_text(f"{MODEL} · cut")
     shelve(server.folder, "pirate")
 
@@ -228,14 +161,14 @@ def test_a_full_chat_goes_on_and_the_reader_keeps_control(visit, server):
     turn = [{"role": "user", "content": "Count to 9."}, {"role": "assistant", "content": "1, 2"}]
     stored = [turn[0], turn[1] | {"reasoning": "", "note": "old"}] * 80  # as the release kept it
     page.evaluate("chat => sessionStorage.setItem('tortie / chat', chat)", json.dumps(stored))
-    page.reload()
+    reload(page)
     page.get_by_text("More samplers").click()
     field(page, "Longest chat reply").fill("4")
     say(page, "مرحبا بالعالم!")
     expect(last_reply(page)).to_contain_text("old turns left out")
-    expect(field(page, "You").last).to_have_css("direction", "rtl")
-    expect(field(page, "You").first).to_have_css("direction", "ltr")
-    button(page, "Regenerate").click()
+    expect(field(page, "You").last.locator(".words")).to_have_css("direction", "rtl")
+    expect(field(page, "You").first.locator(".words")).to_have_css("direction", "ltr")
+    button(page, "Regenerate").last.click()
     expect(last_reply(page)).to_contain_text("tokens cached")
 
     amend_chats(page, regex_pattern=r"(\d\n){9999}", reasoning_budget=0, max_tokens=10**6)
@@ -256,19 +189,6 @@ def test_a_full_chat_goes_on_and_the_reader_keeps_control(visit, server):
     wait_until(server.is_idle)
 
 
-def test_what_a_model_writes_stays_text(visit):
-    page = visit()
-    written = f"{MARKUP} **bold** `<b>` 2**3**4 [a](b)\n```html\n{MARKUP}\n```\nEnd"
-    pattern = re.sub(r"[][()*]", r"\\\g<0>", written)
-    amend_chats(page, regex_pattern=pattern, reasoning_budget=0)  # or it may think for ever
-    say(page, MARKUP)
-    reply = last_reply(page).locator(".words")
-    assert reply.text_content() == f"{MARKUP} bold <b> 2**3**4 [a](b){MARKUP}End"
-    tags = reply.locator("*").evaluate_all("all => all.map(it => it.localName)")
-    assert tags == ["strong", "code", "pre"]
-    expect(field(page, "You")).to_have_text(MARKUP)
-
-
 def test_tokens_show_their_probabilities_and_branch(visit):
     page = visit()
     prompt = "<|im_start|>user\nPick a colour.<|im_end|>\n<|im_start|>assistant\n"
@@ -279,7 +199,7 @@ def test_tokens_show_their_probabilities_and_branch(visit):
     chosen = page.get_by_role("listbox").get_by_role("option", selected=True)
     expect(chosen).to_have_text("red")
     expect(chosen).to_have_attribute("data-surprise", "0")
-    rows = page.locator("#alternatives button")
+    rows = page.locator(".alternatives button")
     for place, row in enumerate((r"red5\d\.\d%", r"green2\d\.\d%", r"blue(19|20)\.\d%")):
         expect(rows.nth(place)).to_have_text(re.compile(row))
 
@@ -301,12 +221,21 @@ def test_tokens_show_their_probabilities_and_branch(visit):
     button(page, "Retry").click()
     expect(box).to_have_value(re.compile("assistant\ngreen"))
 
+    trunk, red, green = (page.locator("#tree button").nth(place) for place in range(3))
+    expect(trunk).to_contain_text("Pick a colour.")
+    expect(green).to_have_attribute("aria-current", "true")
+    red.press("Enter")
+    expect(box).to_have_value(re.compile("assistant\nred"))
+    expect(chosen).to_have_text("red")
+    expect(red).to_be_focused()
+    expect(green).not_to_have_attribute("aria-current", "true")
+
     repeat = prompt.replace("Pick a colour.", "Repeat: 世界 🙂")
     box.fill(repeat)
     button(page, "Continue").click()
     expect(box).to_have_value(f"{repeat}世界 🙂")
-    page.locator("#tokens span", has_text="🙂").last.click()
-    expect(page.locator("#alternatives")).to_have_attribute("aria-busy", "false")
+    page.locator(".tokens span", has_text="🙂").last.click()
+    expect(page.locator(".alternatives")).to_have_attribute("aria-busy", "false")
     first, *others = rows.locator("code").all_text_contents()
     assert first.endswith("🙂") and not re.search(r"\\x|\ufffd", "".join(others))
     other = next(text for text in others if not text.replace("·", " ").isascii())
@@ -319,7 +248,7 @@ def test_tokens_show_their_probabilities_and_branch(visit):
     field(page, "New tokens").fill("0")
     button(page, "Continue").click()
     expect(page.get_by_role("listbox")).to_have_text(text)
-    assert page.locator("#tokens span").all_text_contents()[:4] == ["🙂", " ", "世", "界"]
+    assert page.locator(".tokens span").all_text_contents()[:4] == ["🙂", " ", "世", "界"]
 
 
 def test_the_start_of_a_character_stands_for_all_its_endings(visit):
@@ -335,7 +264,7 @@ def test_the_start_of_a_character_stands_for_all_its_endings(visit):
     impossible = b"\x80", b"\xc0", b"\xe0\x80", b"\xed\xa0", b"\xf4\x90", b"\xf5"
     top = {escaped(data): -1 for data in (*starts, *impossible)}
     found = visit().evaluate(
-        "async token => (await import('./web/characters.js')).alternativesTo([token])",
+        "async token => (await import('./web/tokens/characters.js')).alternativesTo([token])",
         {"text": "a", "bytes": [97], "logprob": -1, "top": top},
     )
     for (start, character), alternative in zip(starts.items(), found, strict=True):
@@ -351,7 +280,7 @@ def test_every_view_fits_a_phone_and_both_themes_apply(visit, server):
     status = server.request("/v1/status") | {"gpus": [card]}
     page.route("**/v1/status", lambda route: route.fulfill(json=status))
     expect(page.locator("#memory")).to_contain_text("GPU 1: T41.5 of 15.0 GiB")
-    for name in ("Text", "Models", "Chat", "Settings"):
+    for name in ("Text", "Models", "History", "Chat", "Settings"):
         view(page, name)
         expect(page.locator("body")).to_have_attribute("data-view", name.lower())
         edges = "all => all.map(it => it.getBoundingClientRect().right)"
@@ -359,7 +288,7 @@ def test_every_view_fits_a_phone_and_both_themes_apply(visit, server):
         expect(page.get_by_role("main")).to_have_count(1)
     expect(page.locator("body")).to_have_css("background-color", "rgb(25, 22, 20)")
     field(page, "Theme").select_option("light")
-    page.reload()
+    reload(page)
     expect(page.locator("body")).to_have_css("background-color", "rgb(250, 247, 242)")
 
 
@@ -427,7 +356,7 @@ def test_unloading_downloading_and_loading(visit, server_and_hub):
     expect(page.locator("#loaded")).to_contain_text("512 tokens")
     expect(problem(page)).to_have_count(0)
 
-    page.reload()
+    reload(page)
     expect(context).to_have_value("512")
     expect(folder).to_have_value("kitten")
     context.fill("")
