@@ -8,11 +8,20 @@
 #include <delta.cuh>
 
 constexpr int THREADS = ROWS / OWN_ROWS * LANES, PIECES = DIM / 4 / LANES, RUN = DIM > 128 ? 8 : 16;
+constexpr int SHARING = THREADS / RUN;  // threads copy a token
 
 struct Token {
   float4 query[DIM / 4], key[DIM / 4], values[ROWS / 4];
   Rates rates;
 };
+
+template <typename Field>
+INLINE void copy(Field& target, const void* source) {
+#pragma unroll
+  for (int first = 0; first < sizeof target / 16; first += SHARING)
+    if (const int piece = first + threadIdx.x % SHARING; piece < sizeof target / 16)
+      copy_async((u16*)&target + 8 * piece, (const u16*)source + 8 * piece);
+}
 
 // A thread's part of a row, or of a key or query, is every LANES-th piece.
 INLINE float dot(const float4 (&row)[PIECES], const float4* vector) {
@@ -66,14 +75,8 @@ KERNEL(THREADS) recur(const float* mixed, const Rates* rates, float* states, con
 
   __shared__ Token runs[2][RUN];
   const auto fetch = [&](Token* run, int start) {
-    constexpr int SHARING = THREADS / RUN;  // threads copy a token
-    const int at = start + threadIdx.x / SHARING, part = threadIdx.x % SHARING;
+    const int at = start + threadIdx.x / SHARING;
     if (at >= end) return;
-    const auto copy = [&](auto& target, const void* source) {
-#pragma unroll
-      for (int i = 0; i < sizeof target / 16; i += SHARING)
-        if (i + part < sizeof target / 16) copy_async((u16*)&target + 8 * (i + part), (const u16*)source + 8 * (i + part));
-    };
     const float* own = mixed + (size_t)at * CHANNELS;
     const int key_head = head / (VALUE_HEADS / KEY_HEADS);
     Token& token = run[at - start];
