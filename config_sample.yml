@@ -179,6 +179,10 @@ model:
   # No effect: the model is split by layer.
   tensor_parallel_backend: native
 
+  # With auto, what does not fit the GPUs stays in RAM and runs on the CPU: experts first, then
+  # whole layers. Unset or off: such a model is refused.
+  # offload: auto
+
   # Stretch the context by dividing positions by this.
   rope_scale: 1.0
 

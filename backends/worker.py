@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -137,7 +138,8 @@ def _has_room(options: LoadOptions) -> bool:
     from backends.exl2.memory.load_plan import plan_load
 
     with _unlogged(), suppress(NoRoomError):
-        return not plan_load(options).plan.is_cramped
+        # Another model leaves before this one is slowed by offloading.
+        return not plan_load(replace(options, offload=False)).plan.is_cramped
     return False
 
 

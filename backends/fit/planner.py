@@ -12,6 +12,7 @@ from backends.exl2.kernels.devices import (
     arch_of,
     free_share,
     imagined_card,
+    measured_host_bandwidth,
     name_of,
     uses_host_memory,
     visible_devices,
@@ -70,7 +71,7 @@ class _Planner:
                     continue
                 fit.contexts[mode] = planned.plan.sizes.max_seq_len
                 if self.bandwidth and not fit.tokens_per_s:
-                    fit.tokens_per_s = self.bandwidth / _bytes_read_for_a_token(planned)
+                    fit.tokens_per_s = 1 / _seconds_for_a_token(planned, self.bandwidth)
             planned = plan_load(options, self._devices, self._free, reader)
             fit.context = planned.plan.sizes.max_seq_len
         except LoadError as error:
@@ -90,8 +91,8 @@ def _cards_to_imagine(machine: Machine, real: list[torch.device]) -> list[tuple[
     return []
 
 
-def _bytes_read_for_a_token(planned: LoadPlan) -> float:
-    """The weights that one step reads for one reply: of a mixture's experts, only a share."""
+def _seconds_for_a_token(planned: LoadPlan, bandwidth: float) -> float:
+    """How long a step reads weights for one reply: of a mixture's experts, only a share."""
     model, total = planned.main.model, 0.0
     experts = model.shape.experts
     unread = 1 - experts.per_token / experts.count if experts else 0
@@ -99,4 +100,7 @@ def _bytes_read_for_a_token(planned: LoadPlan) -> float:
         needs = measure(model, kernels, planned.chunk_size, planned.batch_size)
         total += sum(needs.layers[layers.start : layers.stop]) + has_head * needs.head
         total -= unread * size_of_experts(model, kernels, layers)
-    return total
+    offload = planned.plan.offload
+    return total / bandwidth + (
+        offload.bytes_per_token / measured_host_bandwidth() if offload else 0
+    )

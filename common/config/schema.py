@@ -27,6 +27,7 @@ from common.config.values import (
     Lower,
     Many,
     Name,
+    OrOff,
     Size,
     Upper,
     pair_as_mode,
@@ -210,6 +211,9 @@ class ModelSettings(Section):
     """Split every layer across the GPUs."""
     tensor_parallel_backend: Lower[str] = "native"
     """How GPUs exchange data under tensor_parallel."""
+    offload: OrOff[Lower[Auto]] = Field(default=None, examples=["auto"])
+    """With auto, what does not fit the GPUs stays in RAM and runs on the CPU: experts first, then
+    whole layers. Unset or off: such a model is refused."""
 
     rope_scale: PositiveFloat = 1.0
     """Stretch the context by dividing positions by this."""

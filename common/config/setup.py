@@ -27,6 +27,7 @@ _ALWAYS_INHERITED = (
     "context_shift",
     "deterministic",
     "fp16_sums",
+    "offload",
 )
 
 
@@ -133,6 +134,7 @@ def _options(folder: Path, settings: LoadSettings, config: Config) -> LoadOption
         gpu_split=tuple(settings.gpu_split),
         # Whoever asks for tensor parallelism wants every GPU used.
         gpu_split_auto=settings.gpu_split_auto or settings.tensor_parallel,
+        offload=settings.offload == "auto",
         autosplit_reserve=tuple(settings.autosplit_reserve),
         cache_mode=_cache_mode(settings.cache_mode),
         speculation=_speculation(settings, config.draft_model.draft_model_dir),

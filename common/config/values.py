@@ -61,6 +61,7 @@ Lower = Annotated[T, BeforeValidator(_lower)]
 Upper = Annotated[T, BeforeValidator(_upper)]
 Name = Annotated[str, BeforeValidator(_as_path)]
 Folder = Annotated[Path, BeforeValidator(_as_path), AfterValidator(_expand_home)]
+OrOff = Annotated[T | None, BeforeValidator(_off_as_unset)]
 FolderOrOff = Annotated[Folder | None, BeforeValidator(_off_as_unset)]
 Folders = Annotated[  # told apart first, so that an error speaks only of the form that was meant
     Annotated[Folder, Tag("one")] | Annotated[list[Folder], Field(min_length=1), Tag("many")],

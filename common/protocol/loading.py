@@ -89,6 +89,7 @@ class LoadOptions:
     tensor_parallel: bool = False
     deterministic: bool = False
     fp16_sums: bool | None = None  # None leaves it to each card's model
+    offload: bool = False  # what does not fit the GPUs may stay in host memory
 
     @property
     def name(self) -> str:
@@ -127,6 +128,7 @@ class ModelInfo:
     split: Split = "none"  # how it is divided among its devices
     draft_head: DraftHeadKind | None = None  # if `draft` is one
     deterministic: bool = False
+    offloaded_bytes: int = 0  # of weights in host memory, beside weight_bytes
 
 
 @dataclass(frozen=True, slots=True)

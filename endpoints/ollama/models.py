@@ -72,7 +72,7 @@ async def list_running(state: State) -> Json:
             info, listing = served.model.info, Listing(served.model.folder, served)
             size = info.weight_bytes + info.cache_bytes + info.state_bytes
             running = {
-                "size": size,
+                "size": size + info.offloaded_bytes,
                 "size_vram": 0 if info.device == "CPU" else size,
                 "context_length": info.max_seq_len,
                 "expires_at": timestamp(time.time() + manager.idle.remaining),

@@ -12,6 +12,7 @@ from backends.engine.scheduling.step import Chunk
 from backends.exl2.kernels.batch import PLAIN, Batch, BatchLayout, count_prefills, pack
 from backends.exl2.kernels.batch_images import BatchImages
 from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS
+from backends.exl2.kernels.piecewise_graph import MOST_HOST_ROWS, PiecewiseGraph
 from backends.exl2.kernels.tiles import TILE_ROWS, most_tiles
 from backends.exl2.model.decoder import Stage
 
@@ -29,13 +30,14 @@ class GraphShape(NamedTuple):
     prefills: int
 
 
-_Graphs = dict[GraphShape, tuple[torch.cuda.CUDAGraph, Tensor]]  # with where the result lands
+_Graphs = dict[GraphShape, tuple[PiecewiseGraph, Tensor]]  # with where the result lands
 
 
-def graph_shapes() -> list[GraphShape]:
+def graph_shapes(offloads: bool = False) -> list[GraphShape]:
     """The graphs that each stage has, in the order in which a step prefers them."""
     for_replies = [GraphShape(rows, 0) for rows in GRAPH_ROWS]
-    return for_replies + [GraphShape(rows, _MOST_PREFILLS) for rows in PREFILL_ROWS]
+    shapes = for_replies + [GraphShape(rows, _MOST_PREFILLS) for rows in PREFILL_ROWS]
+    return [shape for shape in shapes if shape.rows <= MOST_HOST_ROWS or not offloads]
 
 
 def shape_for(chunks: Sequence[Chunk], shapes: Sequence[GraphShape]) -> GraphShape | None:
@@ -55,6 +57,7 @@ class StageGraphs:
         spare_page: int,
         layout: BatchLayout = PLAIN,
         mrope_pairs: int = 0,
+        shapes: Sequence[GraphShape] = (),
     ) -> None:
         """`incoming` becomes the buffer for the stage's input, with room for the most rows. A step
         lists at most `listed_pages` of each pool, and the spare pages are those of `pack`. With
@@ -62,7 +65,8 @@ class StageGraphs:
         self._incoming = incoming
         self._spare_page = spare_page
         self._layout = layout
-        most_rows = max(graph_shapes()).rows
+        self._shapes = shapes or graph_shapes()
+        most_rows = max(self._shapes).rows
         padding, _ = pack([], most_rows, spare_page, layout)
         room = len(padding) + listed_pages * (1 + len(layout.group_spares))
         self._packed = incoming.new_zeros(room, dtype=torch.int32)
@@ -102,7 +106,7 @@ class StageGraphs:
     def _capture(self, stage_for: Callable[[int], Stage]) -> _Graphs:
         graphs = {}
         # Largest first, so that the others fit in the memory that it leaves in the pool.
-        for shape in sorted(graph_shapes(), reverse=True):
+        for shape in sorted(self._shapes, reverse=True):
             rows, prefills = shape
             stage, incoming = stage_for(rows), self._incoming[:rows]
             padding, _ = pack([], rows, self._spare_page, self._layout)
@@ -111,10 +115,8 @@ class StageGraphs:
             if self._rope_positions.numel():
                 batch = batch.with_images(BatchImages(rope_positions=self._rope_positions[:rows]))
             stage.forward(incoming, batch)  # loads the kernels, which a capture may not
-            graph = torch.cuda.CUDAGraph()
-            # In torch's default mode, a page that another thread copies meanwhile would spoil it.
-            capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-            with _collector_paused(), capture:
+            graph = PiecewiseGraph(self._pool, self._stream)
+            with _collector_paused(), graph.recording():
                 graphs[shape] = graph, stage.forward(incoming, batch)
         return graphs
 

@@ -188,6 +188,7 @@ def _build(
         most_shifts=0 if sizes.window_cache_size or sizes.states else most_shifts(model),
         split="tensor" if division else "layer" if stages[1:] else "none",
         deterministic=placement.parts[0].kernels.is_deterministic,
+        offloaded_bytes=placement.offloaded_bytes,
     )
     if division:
         shards = [Shard.of(model, division, rank) for rank in range(len(stages))]

@@ -59,7 +59,9 @@ class ModelRunner:
         group_spares = (info.window_cache_size // PAGE_SIZE,) if info.window_cache_size else ()
         self._layout = BatchLayout(group_spares, recurrent=bool(info.states))
         self._none_sampled = torch.zeros(1, dtype=torch.int32, device=stages[0].ops.device)
-        self._shapes = graph_shapes() if all(stage.capturable for stage in stages) else []
+        self._offloads = bool(info.offloaded_bytes)
+        capturable = all(stage.capturable for stage in stages)
+        self._shapes = graph_shapes(self._offloads) if capturable else []
         self._graphs = [self._capture(stage, info, hidden) for stage in stages if self._shapes]
         graph_rows = max((own.rows for own in self._shapes), default=0)
         self._ordered_rows = sys.maxsize if info.deterministic else graph_rows
@@ -76,7 +78,9 @@ class ModelRunner:
         listed_pages = chunks * pages_for(info.max_seq_len)
         pairs = len(self.vision.rope_axes) if self.vision else 0
         with on_device(device):
-            return StageGraphs(stage, incoming, listed_pages, self._spare_page, self._layout, pairs)
+            return StageGraphs(
+                stage, incoming, listed_pages, self._spare_page, self._layout, pairs, self._shapes
+            )
 
     def take_adapters(self, shape: Architecture, slots: int, room: Sequence[int]) -> None:
         """Sets up the adapter slots. Without them, as in a draft model, adapters are ignored."""
@@ -100,7 +104,8 @@ class ModelRunner:
         if len(self.stages) == 1:
             return self._run_stage(0, self._inputs(step), ids)
         # The host waits for no GPU, so each goes on to the next piece once it has passed one on.
-        sent, pieces = Download(ids), micro_batches(step, len(self.stages))
+        # But it does for offloaded matrices, which each piece would stream again.
+        sent, pieces = Download(ids), micro_batches(step, 1 if self._offloads else len(self.stages))
         return _joined(lambda piece: self._run_in_turn(self._inputs(piece), sent), pieces)
 
     def _inputs(self, step: SchedulerOutput) -> StepInputs:

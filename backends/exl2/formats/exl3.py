@@ -83,7 +83,7 @@ class Exl3Matrix:
     def dequantise(self, start: int = 0, end: int | None = None) -> Tensor:
         """Those columns in float32."""
         end = self.columns if end is None else min(end, self.columns)
-        first, last, rotation = start - start % BLOCK, padded(end), _hadamard(self.trellis.device)
+        first, last, rotation = start - start % BLOCK, padded(end), hadamard(self.trellis.device)
         weights: Tensor = self.rotated(first, last).float()
         weights = (rotation @ weights.unflatten(0, (-1, BLOCK))).flatten(0, 1)
         weights = (weights.unflatten(1, (-1, BLOCK)) @ rotation).flatten(1)
@@ -98,7 +98,7 @@ class Exl3Matrix:
         windows = pieces << 16 | pieces.roll(-1, 2)
         window, shift = _state_places(self.rate, device)
         states = windows.index_select(2, window).bitwise_right_shift_(shift).bitwise_and_(0xFFFF)
-        values = _values(self.codebook, device).index_select(0, states.flatten())
+        values = state_values(self.codebook, device).index_select(0, states.flatten())
         return values.view(*tiles.shape[:2], TILE, TILE).transpose(1, 2).reshape(-1, end - start)
 
 
@@ -142,7 +142,7 @@ def _scales(tensors: Tensors, name: str, count: int) -> Tensor:
 
 
 @cache
-def _hadamard(device: torch.device) -> Tensor:
+def hadamard(device: torch.device) -> Tensor:
     matrix = torch.full((1, 1), BLOCK**-0.5)
     while len(matrix) < BLOCK:
         matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
@@ -161,7 +161,7 @@ def _state_places(rate: float, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 @cache
-def _values(codebook: Codebook, device: torch.device) -> Tensor:
+def state_values(codebook: Codebook, device: torch.device) -> Tensor:
     """The float16 that each state stands for."""
     hashes = torch.arange(1 << 16) * MULTIPLIERS[codebook]
     if codebook == Codebook.MUL1:

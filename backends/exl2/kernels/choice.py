@@ -1,8 +1,9 @@
 """Chooses a device's kernels: the first that fits wins, unless `model.kernel` names one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import torch
 from loguru import logger
@@ -31,9 +32,23 @@ class Kernels:
     preferred: MatrixKernel
     fallback: TorchKernel
     is_deterministic: bool = False  # a token gets the same bits in a step of any length
+    launcher: Launcher | None = None  # if `ops` are the cuda kernels
+    offload: MatrixKernel | None = None
+
+    def offloading(self, matrices: Sequence[Matrix]) -> Self:
+        """The same kernels, but those matrices stay in host memory."""
+        from backends.exl2.kernels.offload.matrices import OffloadKernel  # it imports LLVM
+
+        # The card rounds otherwise than the CPU, so streaming makes a result depend on its step.
+        device, streams = self.ops.device, not self.is_deterministic
+        kernel = OffloadKernel(matrices, device, self.preferred, self.launcher, streams)
+        return replace(self, offload=kernel)
 
     def for_matrices(self, *matrices: Matrix) -> MatrixKernel:
-        """The preferred kernel if it supports all these, and otherwise torch."""
+        """The preferred kernel if it supports all these, and otherwise torch; unless they are
+        offloaded."""
+        if self.offload and all(map(self.offload.supports, matrices)):
+            return self.offload
         return self.preferred if all(map(self.preferred.supports, matrices)) else self.fallback
 
     def narrow(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
@@ -69,7 +84,8 @@ def choose_kernels(device: torch.device, model: ModelSpec, options: LoadOptions)
         ops.name,
         chooser.reasons,
     )
-    return Kernels(ops, preferred, chooser.fallback, options.deterministic)
+    launcher = chooser.launcher() if isinstance(ops, CudaOps) else None
+    return Kernels(ops, preferred, chooser.fallback, options.deterministic, launcher)
 
 
 class KernelChooser:
@@ -80,7 +96,7 @@ class KernelChooser:
     ) -> None:
         self._device, self._asked, self._unsafe_launch = device, asked, unsafe_launch
         self._dtype = dtype_on(device)
-        self._launcher: Callable[[], Launcher] = cache(lambda: open_launcher(device, sums))
+        self.launcher: Callable[[], Launcher] = cache(lambda: open_launcher(device, sums))
         self._reasons: list[str] = []
         self._plain_ops = TorchOps(device, self._dtype)
         fallback = BlockedTorchKernel if sums is Sums.ORDERED else TorchKernel
@@ -101,7 +117,7 @@ class KernelChooser:
         Raises LoadError if the one asked for cannot run.
         """
         candidates: dict[str, Callable[[], MatrixKernel]] = {
-            "cuda": lambda: CudaKernel(self._launcher()),
+            "cuda": lambda: CudaKernel(self.launcher()),
             "exllamav2": lambda: Exllamav2Kernel(self._device, self._unsafe_launch, largest),
         }
         if self._asked == "auto" and self._device.type == "cpu":
@@ -145,7 +161,7 @@ class KernelChooser:
         if self._device.type != "cpu" and self._asked != "torch":
             normed_heads = any(layer.qk_norm for layer in model.weights.layers)
             try:
-                return CudaOps(self._launcher(), model.shape, normed_heads, pin_embedding)
+                return CudaOps(self.launcher(), model.shape, normed_heads, pin_embedding)
             except KernelUnavailable as reason:
                 self._reasons.append(f"no cuda attention: {reason}")
         return self._plain_ops

@@ -1,18 +1,22 @@
 """Lists the devices that torch sees, with their names, abilities and free memory."""
 
 import re
+import timeit
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import psutil
 import torch
 
 from common.errors import LoadError, NoRoomError
 
+HOST = torch.device("cpu")
 OLDEST_ARCH = 75  # of the cards that our own kernels run on: Turing
 _LEFT_TO_THE_SYSTEM = 1 << 30  # bytes, of memory that a GPU shares with its host
 _HOST_BANDWIDTH = 50e9
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
+_PROBE_BYTES = 512 << 20  # more than any CPU's caches hold
 _NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|MX[45]50")  # though they are Turing cards
 
 
@@ -54,6 +58,12 @@ def synchronise(devices: Iterable[torch.device]) -> None:
             torch.cuda.synchronize(device)
 
 
+def wait_for_stream(device: torch.device) -> None:
+    """Waits for what torch's current stream has been given, and not for other threads' copies."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
@@ -73,6 +83,13 @@ def bandwidth_of(device: torch.device) -> float:
     card = torch.cuda.get_device_properties(device)
     # The clock is in kHz, and each of its cycles has two transfers. An APU may report none.
     return float(2e3 * card.memory_clock_rate * card.memory_bus_width / 8) or _HOST_BANDWIDTH
+
+
+@cache
+def measured_host_bandwidth() -> float:
+    """The bytes a second that torch's threads read from host memory. It takes a moment."""
+    values = torch.ones(min(_PROBE_BYTES, free_memory(HOST) // 4) // 4)
+    return values.nbytes / min(timeit.repeat(values.sum, number=1, repeat=3))
 
 
 def is_old(device: torch.device) -> bool:

@@ -13,6 +13,7 @@ from backends.exl2.config.architecture import Experts
 from backends.exl2.formats import DenseMatrix
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.matrices import HostBound, Mix, Projection
+from backends.exl2.kernels.routing import choose_experts
 from backends.exl2.layers.mlp import build_dense_mlp
 from backends.exl2.spec.layers import MoeSpec
 from backends.exl2.spec.weights import LayerWeights
@@ -68,7 +69,8 @@ def build_routed_experts(spec: MoeSpec, weights: LayerWeights, kernels: Kernels)
 
 def _can_join_shared(weights: LayerWeights, kernels: Kernels) -> bool:
     is_plain, shared = isinstance(weights.router, DenseMatrix), weights.shared_mlp
-    return is_plain and shared is not None and kernels.preferred.joins(weights.mlps[0], shared)
+    kernel = kernels.for_matrices(*weights.mlps[0].matrices)
+    return is_plain and shared is not None and kernel.joins(weights.mlps[0], shared)
 
 
 def _with_shared_joined(spec: MoeSpec, weights: LayerWeights) -> tuple[MoeSpec, LayerWeights]:
@@ -85,39 +87,12 @@ def _with_shared_joined(spec: MoeSpec, weights: LayerWeights) -> tuple[MoeSpec, 
     )
 
 
-def _choose(logits: Tensor, by_expert: Tensor | None, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each token's shares, and the experts that get them. It is the twin of route.cu."""
-    if experts.joins_shared:
-        shares, chosen = _choose(logits[:, :-1], by_expert, replace(experts, joins_shared=False))
-        shares = torch.cat([shares, logits[:, -1:].sigmoid()], dim=1)
-        return shares, pad(chosen, (0, 1), value=experts.count)
-    bias, scales = (None, by_expert) if experts.own_scales else (by_expert, None)
-    scores = logits.sigmoid() if experts.sigmoid else logits.softmax(1)
-    merits = scores if bias is None else scores + bias
-    if experts.groups > 1:
-        merits = _in_best_groups(merits, experts)
-    chosen = merits.topk(experts.per_token).indices
-    shares = scores.gather(1, chosen)
-    if experts.renormalised:
-        shares /= shares.sum(1, keepdim=True) + 1e-20  # every sigmoid may have underflowed
-    return shares * (experts.scale if scales is None else experts.scale * scales[chosen]), chosen
-
-
-def _in_best_groups(merits: Tensor, experts: Experts) -> Tensor:
-    """The merits, with minus infinity for the experts outside a token's best groups."""
-    grouped = merits.unflatten(1, (experts.groups, -1))
-    sums = grouped.topk(2).values.sum(2)
-    worst = sums.argsort(descending=True, stable=True)[:, experts.groups_per_token :]
-    is_out = torch.zeros_like(sums, dtype=torch.bool).scatter_(1, worst, True)
-    return grouped.masked_fill(is_out[..., None], -torch.inf).flatten(1)
-
-
 def _one_by_one(mlps: list[Projection], experts: Experts) -> Mix:
     """Runs each expert on its own tokens. The host waits to learn which those are."""
     runs = [mlp.in_plain_order() for mlp in mlps]
 
     def mix(x: Tensor, logits: Tensor, by_expert: Tensor | None) -> Tensor:
-        shares, chosen = _choose(logits, by_expert, experts)
+        shares, chosen = choose_experts(logits, by_expert, experts)
         # Each expert takes all its tokens at once. Their results go back to the order of `chosen`.
         order = chosen.flatten().argsort(stable=True)
         counts = chosen.flatten().bincount(minlength=len(runs)).tolist()

@@ -44,6 +44,7 @@ def plan_for(
     free_bytes: Sequence[int] = (),
     fuller_footprint_on: Callable[[int], MemoryFootprint] | None = None,
     tensor_placer_for: Callable[[list[int]], Placer | None] | None = None,
+    relieve: Callable[[list[Device]], list[Device]] | None = None,
 ) -> Plan:
     """Plans the model's memory on these devices, and logs the plan. Raises LoadError.
 
@@ -51,6 +52,7 @@ def plan_for(
     A GPU that would slow the others is opened only if the model cannot load without it.
     `free_bytes` stands for what each has free. The fuller footprint is taken if no size shrinks.
     If `tensor_placer_for` gives a placer for all the devices, that is tried first.
+    As a last resort, `relieve` offloads what all the devices cannot hold.
     """
     count, indices = len(devices), usable(len(devices), options)
     if count == 1 and devices[0].type == "cuda":
@@ -73,6 +75,8 @@ def plan_for(
 
     def plan_on(some: list[int], placer: Placer) -> Plan:
         opened = [*map(open_device, some)]
+        if relieve and some == order and placer is place:
+            opened = relieve(opened)
         plan = make_plan(opened, options, native_context, placer)
         if fuller_footprint_on:
             fuller = [replace(each, footprint=fuller_footprint_on(each.index)) for each in opened]

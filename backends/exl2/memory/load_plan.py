@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ class ModelPlacement(NamedTuple):
     model: ModelSpec
     parts: list[StagePlacement]
     division: Division | None = None  # in a tensor split, whose stages all have every layer
+    offloaded_bytes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +114,7 @@ def _plan(
         holds_tables = uses_host_memory(devices[index]) or not options.pin_embedding
         needs = with_adapters(measure(main, kernels[0], *sizes), options.adapter_reserve)
         needs = with_embedding(needs, holds_tables * main.weights.table_bytes)
+        needs = replace(needs, can_offload=not uses_host_memory(devices[index]))
         if head:
             needs = with_taps(needs, len(head.taps) * main.shape.hidden, chunk_size)
             own = measure_head(head, main, kernels[1], *sizes)
@@ -136,7 +138,15 @@ def _plan(
     tower = find_tower(options, main.shape, reader)
     needed_on = seeing_on if tower and options.vision else footprint_on
     wished_on = seeing_on if tower and options.vision is None else None
-    plan = plan_for(devices, needed_on, options, context, free_bytes, wished_on, tensor_placer_for)
+    offloader = None
+    if options.offload and not any(map(uses_host_memory, devices)):
+        from backends.exl2.memory.offload import Offloader  # it imports LLVM
+
+        offloader = Offloader(main, lambda index: kernels_on(index)[0], options)
+    relieve = offloader.relieved if offloader else None
+    plan = plan_for(
+        devices, needed_on, options, context, free_bytes, wished_on, tensor_placer_for, relieve
+    )
     sees = plan.shares[0].device.footprint.encoding > 0
     if wished_on and not sees:
         logger.info("The vision tower is left out, or the cache would shrink (see model.vision).")
@@ -156,6 +166,12 @@ def _plan(
     if head:
         _check_caches_are_near(head, plan)
     placed = ModelPlacement(main, parts, division_in(plan))
+    if offloader and plan.offload:
+        offloader.check(plan)
+        parts = [
+            StagePlacement(offloader.kernels_for(s), s.layers, s.has_head) for s in plan.shares
+        ]
+        placed = ModelPlacement(main, parts, offloaded_bytes=plan.offload.nbytes)
     is_idle = tower is not None and not sees
     tower = tower if sees else None
     return LoadPlan(placed, drafter, plan, chunk_size, batch_size, tower, is_idle, head)

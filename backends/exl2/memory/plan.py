@@ -19,6 +19,17 @@ _USEFUL_CACHE = 4096  # tokens: up to this size, a cache may take the headroom
 
 
 @dataclass(frozen=True, slots=True)
+class Offload:
+    """The matrices that stay in host memory."""
+
+    moves: int  # how many of those that offload.py lists
+    experts: range  # the layers whose experts do
+    layers: range  # and those whose other matrices do
+    nbytes: int
+    bytes_per_token: int  # that one reply reads
+
+
+@dataclass(frozen=True, slots=True)
 class MemoryFootprint:
     """The memory that a model takes with one device's kernels."""
 
@@ -35,6 +46,8 @@ class MemoryFootprint:
     states: tuple[int, ...] = ()  # each layer's, for one recurrent state
     is_indivisible: bool = False  # all of the model must be on one device
     tower: int = 0  # of the first layer's size: a vision tower's weights
+    offload: Offload | None = None  # what `layers` leaves out
+    can_offload: bool = False  # whether the device has memory of its own
 
     @property
     def cache_per_token(self) -> int:
@@ -135,6 +148,10 @@ class Plan:
     @property
     def split(self) -> Split:
         return "tensor" if self.shares[0].blocks else "layer" if self.shares[1:] else "none"
+
+    @property
+    def offload(self) -> Offload | None:
+        return self.shares[0].device.footprint.offload
 
     @property
     def is_cramped(self) -> bool:
@@ -254,7 +271,10 @@ def _refusal(devices: Sequence[Device], sizes: Sizes, most: int, options: LoadOp
         cures.append("turn model.gpu_split_auto on if there is another GPU")
     if devices[1:] and devices[0].footprint.is_indivisible:
         cures.append("free one GPU for all of it, since this model cannot be split")
-    cure = ", or ".join(cures) or "use a lower bit rate or a smaller model"
+    cures = cures or ["use a lower bit rate or a smaller model"]
+    if devices[0].footprint.can_offload and not options.offload:
+        cures.append("set model.offload to auto, which is slower but keeps a part in RAM")
+    cure = ", or ".join(cures)
     states = f" with {sizes.states} recurrent states," if sizes.states else ""
     return (
         f"The model needs {gib(whole.weights + whole.cache + working)}, and {free} is free: "
@@ -276,4 +296,8 @@ def describe(plan: Plan, names: Mapping[int, str]) -> str:
         memory = share.weights, share.cache, share.working, share.device.free - share.needed
         name, held = names[share.device.index], " + ".join(layers + ["head"] * share.has_head)
         rows.append([name, held, *map(gib, memory)])
+    if offload := plan.offload:
+        spans = {"experts of": offload.experts, "matrices of": offload.layers}
+        held = ", ".join(f"{name} {own[0]}-{own[-1]}" for name, own in spans.items() if own)
+        rows.append(["CPU", held, gib(offload.nbytes), "", "", ""])
     return format_table(rows, left=len(rows[0]))

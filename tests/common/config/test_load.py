@@ -117,7 +117,7 @@ def test_lists_in_every_spelling(load):
         ("\nnetwork:\n  port: many\n", 3, "network.port cannot be 'many'. It must be a valid int"),
         ("network:\n  port: 70000\n", 2, "65535"),
         ("network:\n  disable_auth: maybe\n", 2, "true or false"),
-        ("model:\n  kernel: fast\n", 2, "'exllamav2' or 'torch'"),
+        ("model:\n  kernel: fast\n", 2, "'cpu' or 'torch'"),
         ("model:\n  cache_size: 8k\n", 2, "integer, or 'auto'"),
         ("model:\n  max_seq_len: 0\n", 2, "greater than 0"),
         ("model:\n  rope_scale: nan\n", 2, "finite"),

@@ -1,4 +1,4 @@
-"""The layout in which a matrix lives in host memory. cuda/expand_host.cu reads it too.
+"""The layout in which a matrix lives in host memory. cuda/dequantise_host.cu reads it too.
 
 A matrix is one run of bytes: a `Header`, the tables that it points to, and then the strips. A
 *strip* is 16 columns, one for each lane of a vector, and is read from top to bottom as one stream.
@@ -25,7 +25,7 @@ UNIT_FIELDS = 3  # in the table of units: its width, and where in a strip its sc
 
 
 class Kind(IntEnum):
-    """What the codes stand for. Mirrored in expand_host.cu."""
+    """What the codes stand for. Mirrored in dequantise_host.cu."""
 
     CENTRED = 0  # integers, less 2 ** (width - 1)
     OFFSET = 1  # integers, less their group's zero

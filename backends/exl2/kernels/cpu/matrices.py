@@ -1,14 +1,23 @@
 """The `cpu` matrix kernel: which matrices it takes, and which of them it fuses."""
 
+import sys
 from collections.abc import Sequence
 
-from backends.exl2.config.architecture import Activation
+from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.cpu.compiler import Compiler
-from backends.exl2.kernels.cpu.packers import Arena, can_pack, packer_of
+from backends.exl2.kernels.cpu.experts import HostMixture, can_mix
+from backends.exl2.kernels.cpu.packers import Arena, can_pack, packer_of, share_coding
 from backends.exl2.kernels.cpu.product import HostProduct
-from backends.exl2.kernels.matrices import MatrixKernel, Mlp, MlpParts, Projection, gated
-from backends.exl2.spec.weights import LayerWeights
+from backends.exl2.kernels.matrices import (
+    ExpertMlps,
+    MatrixKernel,
+    Mlp,
+    MlpParts,
+    Projection,
+    gated,
+)
+from backends.exl2.spec.weights import LayerWeights, MlpWeights
 
 
 class CpuKernel(MatrixKernel):
@@ -45,7 +54,7 @@ class CpuKernel(MatrixKernel):
         return self.linear(matrix)
 
     def joined(self, matrices: Sequence[Matrix]) -> Projection:
-        if not _share_coding(matrices):
+        if not share_coding(matrices):
             return super().joined(matrices)
         return Projection(HostProduct(self._compiler, [[*map(self._arena.pack, matrices)]]))
 
@@ -58,6 +67,10 @@ class CpuKernel(MatrixKernel):
         )
         return Mlp.of(parts)
 
-
-def _share_coding(matrices: Sequence[Matrix]) -> bool:
-    return len({packer_of(matrix).layout.coding for matrix in matrices}) == 1
+    def experts(
+        self, mlps: Sequence[MlpWeights], activation: Activation, choice: Experts
+    ) -> ExpertMlps | None:
+        if not can_mix(mlps):
+            return None
+        packed = [[*map(self._arena.pack, mlp.matrices)] for mlp in mlps]
+        return ExpertMlps([], HostMixture(self._compiler, packed, activation, choice), sys.maxsize)

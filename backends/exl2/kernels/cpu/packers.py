@@ -1,7 +1,7 @@
 """Brings each format into the layout of layout.py."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -235,13 +235,29 @@ def packer_of(matrix: Matrix) -> Packer[Any]:
     return _PACKERS[matrix.layout](matrix)
 
 
+def share_coding(matrices: Iterable[Matrix]) -> bool:
+    """Whether one kernel can read them all."""
+    return len({packer_of(matrix).layout.coding for matrix in matrices}) == 1
+
+
+def host_bytes(size: int) -> Tensor:
+    """From NumPy, since that asks for huge pages, which are quicker to read."""
+    memory = torch.from_numpy(np.empty(size + LINE, np.uint8))
+    return memory[-memory.data_ptr() % LINE :][:size]
+
+
 class Arena:
     """One allocation for many matrices, which lie end to end in the order that they are packed."""
 
-    def __init__(self, compiler: Compiler, matrices: Sequence[Matrix] = ()) -> None:
+    def __init__(
+        self,
+        compiler: Compiler,
+        matrices: Sequence[Matrix] = (),
+        allocate: Callable[[int], Tensor] = host_bytes,
+    ) -> None:
         self._compiler = compiler
         self._packers = {id(matrix): packer_of(matrix) for matrix in matrices}
-        self._rest = _allocate(sum(packer.layout.nbytes for packer in self._packers.values()))
+        self._rest = allocate(sum(packer.layout.nbytes for packer in self._packers.values()))
 
     def pack(self, matrix: Matrix) -> HostMatrix:
         """Packs it here, or by itself if it was not announced."""
@@ -249,9 +265,3 @@ class Arena:
             return Arena(self._compiler, [matrix]).pack(matrix)
         memory, self._rest = self._rest.tensor_split([packer.layout.nbytes])
         return packer.pack(memory, self._compiler)
-
-
-def _allocate(size: int) -> Tensor:
-    """From NumPy, since that asks for huge pages, which are quicker to read."""
-    memory = torch.from_numpy(np.empty(size + LINE, np.uint8))
-    return memory[-memory.data_ptr() % LINE :][:size]

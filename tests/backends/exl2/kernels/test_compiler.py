@@ -17,6 +17,7 @@ from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.ops import CudaOps
 from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.lora_site import LoraSite
+from backends.exl2.kernels.offload.matrices import OffloadKernel
 from backends.exl2.spec.cache import BITS, CacheFormat
 from backends.exl2.spec.parameters import Attention, Norm, Rotation, Update
 from backends.exl2.spec.weights import MlpWeights
@@ -91,6 +92,9 @@ def kernels_of_an_8b_model(card, folder):
     ops.sampling.draw(residual, residual)
     ops.sampling.score(residual, residual, 1)
     ops.sampling.shape(*[residual] * 4)
+    for own in matrix, rotated[0]:
+        offloaded = OffloadKernel([own], CPU, CudaKernel(recorder), recorder).linear(own)
+        offloaded.apply(torch.zeros(300, 128).half())
     exchange = CudaExchange([recorder] * 2, 8)
     exchange.all_to_all(0, exchange.all_reduce(0, residual), residual)
     return recorder.wanted
