@@ -37,6 +37,8 @@ def imagined_card(index: int) -> torch.device:
 
 def open_card(device: torch.device) -> None:
     """Makes a GPU's CUDA context, which needs memory of its own. Raises NoRoomError."""
+    if device.type != "cuda":
+        return
     try:
         free_memory(device)
     except torch.AcceleratorError as error:

@@ -30,7 +30,7 @@ AS_USER = {"x-api-key": API_KEY}
 @pytest.fixture(scope="module")
 def server_and_hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters")
-    with adapter_server(folder, max_loaded_loras=2, cache_size=4096) as both:
+    with adapter_server(folder, max_loaded_loras=2, cache_size=4096, kernel="torch") as both:
         yield both
 
 

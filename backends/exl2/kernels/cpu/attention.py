@@ -14,8 +14,8 @@ from backends.exl2.kernels.cpu.ir import (
     LANES,
     LINE,
     WORDS,
-    Function,
-    Value,
+    Expr,
+    IrFunction,
     Variable,
     as_float,
     vector,
@@ -33,7 +33,7 @@ class Heads(NamedTuple):
     is_normed: bool
 
 
-def add_norm(f: Function) -> None:
+def add_norm(f: IrFunction) -> None:
     """Adds scale times any update to a token's residual, and writes its RMS norm."""
     residual, update, scale, weights, eps, width, y = f.arguments(7)
     with f.blocks() as token:
@@ -50,7 +50,7 @@ def add_norm(f: Function) -> None:
             (y + start + at).store(x / rms * (weights + at).load(FLOATS))
 
 
-def store(f: Function, shape: Heads) -> None:
+def store(f: IrFunction, shape: Heads) -> None:
     """Norms and turns a token's queries and keys, and writes its keys and values to its page."""
     qkv, queries, keys, values, heads, kv_heads, positions, page_starts, pages, *rest = f.arguments(
         13
@@ -91,7 +91,7 @@ def store(f: Function, shape: Heads) -> None:
             (values + (slot + head) * head_bytes).store(x)
 
 
-def attend(f: Function, size: int, group: int) -> None:
+def attend(f: IrFunction, size: int, group: int) -> None:
     """Causal attention. A block is one token's `group` query heads, which share their keys.
 
     Blocks go by group and then by token, so that a thread finds the keys in its cache.
@@ -133,7 +133,7 @@ def attend(f: Function, size: int, group: int) -> None:
                     totals + head * LINE,
                     y + own + head * head_bytes,
                 )
-                higher = scores.reduce(Value.at_least).at_least(peak.load(F32))
+                higher = scores.reduce(Expr.at_least).at_least(peak.load(F32))
                 fading, weights = _exp(peak.load(F32) - higher), _exp(scores - higher)
                 peak.store(higher)
                 total.store(total.load(FLOATS).fma(fading, weights))
@@ -147,7 +147,7 @@ def attend(f: Function, size: int, group: int) -> None:
             result.store(result.load(head_type) / (totals + head * LINE).load(FLOATS).sum())
 
 
-def _dot(a: Value, b: Value) -> Value:
+def _dot(a: Expr, b: Expr) -> Expr:
     """The products of two vectors, added up only as far as one vector."""
     total = a.f.constant(FLOATS, 0)
     for left, right in zip(a.split(), b.split(), strict=True):
@@ -155,7 +155,7 @@ def _dot(a: Value, b: Value) -> Value:
     return total
 
 
-def _sum_each(vectors: list[Value]) -> Value:
+def _sum_each(vectors: list[Expr]) -> Expr:
     """Lane i is the sum of vector i."""
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
@@ -164,7 +164,7 @@ def _sum_each(vectors: list[Value]) -> Value:
     return vectors[0]
 
 
-def _exp(x: Value) -> Value:
+def _exp(x: Expr) -> Expr:
     """e ** x for x <= 0, to float32's precision. Results that would be slow denormals are 0."""
     powers = x * math.log2(math.e)
     whole = powers.math("rint")

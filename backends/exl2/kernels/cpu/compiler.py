@@ -15,17 +15,17 @@ import torch
 from torch import Tensor
 
 from backends.exl2.kernels.code_cache import cached_code
-from backends.exl2.kernels.cpu.ir import Function
-from backends.exl2.kernels.cpu.targets import TARGETS, Target
+from backends.exl2.kernels.cpu.ir import IrFunction
+from backends.exl2.kernels.cpu.targets import TARGETS, Isa
 from backends.exl2.kernels.matrices import KernelUnavailable
 
-Source = Callable[..., None]  # writes a kernel, given a Function and its constants
+Source = Callable[..., None]  # writes a kernel, given a IrFunction and its constants
 Argument = Tensor | int | float | None  # a tensor is passed as its address, and None as 0
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _APPLE = sys.platform == "darwin"
 
 
-class Kernel:
+class HostKernel:
     """A loaded kernel. A call runs so many blocks of it, and returns once they are done."""
 
     def __init__(self, address: int, engine: object) -> None:
@@ -59,13 +59,13 @@ def _parallel_for() -> Any:
 class Compiler:
     """Makes kernels for one kind of CPU, by default of this machine's architecture."""
 
-    def __init__(self, target: Target, cpu: str = "", triple: str = "") -> None:
+    def __init__(self, target: Isa, cpu: str = "", triple: str = "") -> None:
         self.target = target
         self._cpu = cpu  # LLVM's name for it, by which it tunes the code
         self._triple = triple or llvm.get_process_triple()
-        self._kernels: dict[tuple[Hashable, ...], Kernel] = {}
+        self._kernels: dict[tuple[Hashable, ...], HostKernel] = {}
 
-    def kernel(self, source: Source, *constants: Hashable) -> Kernel:
+    def kernel(self, source: Source, *constants: Hashable) -> HostKernel:
         """The kernel that `source` writes for these constants, whose `repr` must tell all."""
         if (key := (source, *constants)) not in self._kernels:
             name, machine = source.__name__, (self._triple, self._cpu, self._features())
@@ -74,12 +74,12 @@ class Compiler:
             engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine())
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
-            self._kernels[key] = Kernel(engine.get_function_address(name), engine)
+            self._kernels[key] = HostKernel(engine.get_function_address(name), engine)
         return self._kernels[key]
 
     def compile(self, source: Source, *constants: Hashable) -> bytes:
         """The kernel as an object file."""
-        source(function := Function(source.__name__), *constants)
+        source(function := IrFunction(source.__name__), *constants)
         module, machine = llvm.parse_assembly(str(function.module)), self._machine()
         module.triple, module.data_layout = self._triple, str(machine.target_data)
         options = llvm.create_pipeline_tuning_options(speed_level=1)
@@ -112,7 +112,7 @@ def _host_features() -> dict[str, bool]:
     return dict(sorted(llvm.get_host_cpu_features().items()))
 
 
-def host_targets() -> list[Target]:
+def host_targets() -> list[Isa]:
     """Those that this CPU can run, the fastest first."""
     present = {name for name, is_on in _host_features().items() if is_on}
     return [target for target in TARGETS if present.issuperset(target.features)]

@@ -29,14 +29,14 @@ class Kind(IntEnum):
 
     CENTRED = 0  # integers, less 2 ** (width - 1)
     OFFSET = 1  # integers, less their group's zero
-    TABLE = 2  # entries of `Coding.levels`
+    TABLE = 2  # entries of `HostCoding.levels`
     FP8 = 3
     HALF = 4
     BFLOAT = 5
     TRELLIS = 6  # EXL3's, whose widths count half bits
 
 
-class Coding(NamedTuple):
+class HostCoding(NamedTuple):
     """What the kernels that read a matrix are compiled for, besides the widths."""
 
     kind: Kind
@@ -87,10 +87,10 @@ class Header(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class HostLayout:
     """Where everything is in one matrix."""
 
-    coding: Coding
+    coding: HostCoding
     columns: int
     padded_columns: int
     widths: NDArray[np.int64]  # by unit

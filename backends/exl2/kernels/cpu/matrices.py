@@ -7,7 +7,7 @@ from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.cpu.compiler import Compiler
 from backends.exl2.kernels.cpu.experts import HostMixture, can_mix
-from backends.exl2.kernels.cpu.packers import Arena, can_pack, packer_of, share_coding
+from backends.exl2.kernels.cpu.packers import HostArena, can_pack, packer_of, share_coding
 from backends.exl2.kernels.cpu.product import HostProduct
 from backends.exl2.kernels.matrices import (
     ExpertMlps,
@@ -30,7 +30,7 @@ class CpuKernel(MatrixKernel):
 
     def __init__(self, compiler: Compiler) -> None:
         self._compiler = compiler
-        self._arena = Arena(compiler)
+        self._arena = HostArena(compiler)
 
     def supports(self, matrix: Matrix) -> bool:
         return can_pack(matrix)
@@ -45,7 +45,7 @@ class CpuKernel(MatrixKernel):
         return super().inner_rows(layer) + 1  # and down's prepared inputs
 
     def expect(self, matrices: Sequence[Matrix]) -> None:
-        self._arena = Arena(self._compiler, matrices)
+        self._arena = HostArena(self._compiler, matrices)
 
     def linear(self, matrix: Matrix) -> Projection:
         return self.joined([matrix])

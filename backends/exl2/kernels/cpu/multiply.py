@@ -21,23 +21,23 @@ from backends.exl2.kernels.cpu.ir import (
     LANES,
     LINE,
     WORDS,
-    Function,
+    Expr,
+    IrFunction,
     Operand,
-    Value,
     Variable,
     join,
     vector,
 )
-from backends.exl2.kernels.cpu.layout import SCALE_BYTES, STRIP_COLUMNS, Coding, Header, Kind
-from backends.exl2.kernels.cpu.targets import Target
+from backends.exl2.kernels.cpu.layout import SCALE_BYTES, STRIP_COLUMNS, Header, HostCoding, Kind
+from backends.exl2.kernels.cpu.targets import Isa
 from backends.exl2.kernels.cpu.units import read_floats, read_integers, unit_fields
 
 TILE_ROWS = 64  # their inputs stay in the L2 cache while the weights pass
 _AHEAD = 2048  # bytes by which prefetches lead the reads
-_AddTo = Callable[[Value, Value], Value]  # takes a token's sums, and the address of its inputs
+_AddTo = Callable[[Expr, Expr], Expr]  # takes a token's sums, and the address of its inputs
 
 
-def block_columns(coding: Coding) -> int:
+def block_columns(coding: HostCoding) -> int:
     """How many columns a block of `multiply` has. A trellis's results are rotated together."""
     return BLOCK if coding.kind == Kind.TRELLIS else STRIP_COLUMNS
 
@@ -45,26 +45,26 @@ def block_columns(coding: Coding) -> int:
 class _Task(NamedTuple):
     """One tile and one matrix."""
 
-    first: Value  # of its rows
-    count: Value
-    matrix: Value
-    prepared: Value  # its inputs, by unit and then by token
+    first: Expr  # of its rows
+    count: Expr
+    matrix: Expr
+    prepared: Expr  # its inputs, by unit and then by token
 
     @classmethod
-    def of(cls, shared: list[Value], tile: Value, part: Value) -> "_Task":
+    def of(cls, shared: list[Expr], tile: Expr, part: Expr) -> "_Task":
         matrices, parts, tiles, prepared, row_bytes = shared
         expert, first, count = (tiles.item(tile * 3 + field) for field in range(3))
         matrix = (matrices + (expert * parts + part) * 8).load(I64)
         return cls(first, count, matrix, prepared + (first * parts + part * count) * row_bytes)
 
-    def field(self, name: str) -> Value:
+    def field(self, name: str) -> Expr:
         return self.matrix.item(Header._fields.index(name))
 
-    def table(self, name: str) -> Value:
+    def table(self, name: str) -> Expr:
         return self.matrix + self.field(name)
 
 
-def prepare(f: Function, coding: Coding) -> None:
+def prepare(f: IrFunction, coding: HostCoding) -> None:
     """Puts a token's inputs in a matrix's order of rows, and rounds or rotates them.
 
     Blocks go by tile, part, and row up to `height`. Row r takes token `sources[r]`, if those exist.
@@ -86,27 +86,27 @@ def prepare(f: Function, coding: Coding) -> None:
                 values = [_gather(inputs, order + start) for start in starts]
                 if coding.kind == Kind.TRELLIS:
                     scales = [(task.table("input_scales") + at).load(FLOATS) for at in starts]
-                    values = _rotate([*map(Value.__mul__, values, scales)])
+                    values = _rotate([*map(Expr.__mul__, values, scales)])
                 for index, own in enumerate(join(values).split(coding.unit_rows)):
                     unit = first // coding.unit_rows + index
                     place = task.prepared + (unit * task.count + row) * coding.input_bytes
-                    (_store_rounded if coding.is_integer else Value.store)(place, own)
+                    (_store_rounded if coding.is_integer else Expr.store)(place, own)
 
 
-def _gather(inputs: Value, order: Value) -> Value:
+def _gather(inputs: Expr, order: Expr) -> Expr:
     found = [(inputs + order.item(lane).at_least(0) * 4).load(F32) for lane in range(LANES)]
     return join(found).where(order.load(WORDS) > -1, 0)
 
 
-def _store_rounded(place: Value, values: Value) -> None:
-    scale = values.math("fabs").reduce(Value.at_least).at_least(1e-30) / (127 * 256)
+def _store_rounded(place: Expr, values: Expr) -> None:
+    scale = values.math("fabs").reduce(Expr.at_least).at_least(1e-30) / (127 * 256)
     rounded = (values / scale).math("rint").to(I32)
     place.store(join([(rounded + 128 >> 8).to(I8), rounded.to(I8)]))  # the low byte is signed too
     scale = values.sum().fma(0, scale)  # NaN if any input is not finite
     (place + 2 * values.lanes).store(join([scale, rounded.sum().to(F32) * scale]))
 
 
-def _rotate(vectors: list[Value]) -> list[Value]:
+def _rotate(vectors: list[Expr]) -> list[Expr]:
     """EXL3's Hadamard transform of a block."""
     f = vectors[0].f
     for bit in (1, 2, 4, 8):
@@ -118,7 +118,7 @@ def _rotate(vectors: list[Value]) -> list[Value]:
     return [own * BLOCK**-0.5 for own in vectors]
 
 
-def multiply(f: Function, target: Target, coding: Coding, widths: tuple[int, ...]) -> None:
+def multiply(f: IrFunction, target: Isa, coding: HostCoding, widths: tuple[int, ...]) -> None:
     """Multiplies prepared inputs into `y`, which is float32 with `y_stride` columns.
 
     Blocks go by tile, and then `across` its columns. `places` has each one's part, its first column
@@ -158,8 +158,8 @@ def multiply(f: Function, target: Target, coding: Coding, widths: tuple[int, ...
 
 
 def _units(
-    target: Target, coding: Coding, widths: tuple[int, ...], task: _Task, strip: Value
-) -> Iterator[tuple[_AddTo, Value]]:
+    target: Isa, coding: HostCoding, widths: tuple[int, ...], task: _Task, strip: Expr
+) -> Iterator[tuple[_AddTo, Expr]]:
     """Loops over a strip, and decodes each unit into registers. The body of a loop over this is
     written for each width, and gets the unit's product and the address of its inputs."""
     f, table = strip.f, task.table("unit_table")
@@ -175,7 +175,7 @@ def _units(
 
 
 def _integer_product(
-    target: Target, coding: Coding, width: int, group: Value, address: Value
+    target: Isa, coding: HostCoding, width: int, group: Expr, address: Expr
 ) -> _AddTo:
     codes, most = read_integers(address, coding, width), (1 << width) - 1
     offset: Operand = -1 << width - 1  # from a code to its weight
@@ -188,7 +188,7 @@ def _integer_product(
 
     scales = group.load(vector(F16)).to(F32)
 
-    def add_to(total: Value, x: Value) -> Value:
+    def add_to(total: Expr, x: Expr) -> Expr:
         product, rows = x.f.constant(WORDS, 0), coding.unit_rows
         for half in x, x + rows:
             words = [(half + start).load(I32) for start in range(0, rows, 4)]
@@ -200,12 +200,12 @@ def _integer_product(
 
 
 def _float_product(
-    target: Target, coding: Coding, width: int, group: Value, address: Value
+    target: Isa, coding: HostCoding, width: int, group: Expr, address: Expr
 ) -> _AddTo:
     weights = read_floats(address, coding, width, target)
     scales = group.load(vector(F16)).to(F32) if coding.group_bytes else 1
 
-    def add_to(total: Value, x: Value) -> Value:
+    def add_to(total: Expr, x: Expr) -> Expr:
         inputs = [(x + 4 * row).load(F32) for row in range(len(weights))]
         chains = [weights[row] * inputs[row] for row in range(2)]  # one would wait for itself
         for row in range(2, len(weights)):

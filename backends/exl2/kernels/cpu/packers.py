@@ -17,7 +17,13 @@ from backends.exl2.formats.exl3 import TILE
 from backends.exl2.formats.grouped import Levels, slices
 from backends.exl2.kernels.cpu.compiler import Compiler
 from backends.exl2.kernels.cpu.ir import LINE
-from backends.exl2.kernels.cpu.layout import SCALE_BYTES, STRIP_COLUMNS, Coding, Kind, Layout
+from backends.exl2.kernels.cpu.layout import (
+    SCALE_BYTES,
+    STRIP_COLUMNS,
+    HostCoding,
+    HostLayout,
+    Kind,
+)
 from backends.exl2.kernels.cpu.units import repack
 
 M = TypeVar("M", bound=Matrix)
@@ -29,7 +35,7 @@ _LARGEST_SCALE = 1 << 14  # of a column, once its gain is taken out
 class HostMatrix(NamedTuple):
     """A packed matrix in host memory."""
 
-    layout: Layout
+    layout: HostLayout
     memory: Tensor  # uint8
     widths: tuple[int, ...]  # that its kernel must know
 
@@ -45,7 +51,7 @@ class HostMatrix(NamedTuple):
         return whole[start // STRIP_COLUMNS : end and -(-end // STRIP_COLUMNS)]
 
 
-class Packer(ABC, Generic[M]):
+class HostPacker(ABC, Generic[M]):
     """Packs one matrix. Its `layout` reads no weight."""
 
     def __init__(self, matrix: M) -> None:
@@ -53,7 +59,7 @@ class Packer(ABC, Generic[M]):
 
     @cached_property
     @abstractmethod
-    def layout(self) -> Layout: ...
+    def layout(self) -> HostLayout: ...
 
     @abstractmethod
     def _fill(self, packed: HostMatrix, compiler: Compiler) -> None:
@@ -82,10 +88,10 @@ class Packer(ABC, Generic[M]):
         self._fill(packed, compiler)
         return packed
 
-    def _one_width(self, coding: Coding, width: int, groups: NDArray[np.int64]) -> Layout:
+    def _one_width(self, coding: HostCoding, width: int, groups: NDArray[np.int64]) -> HostLayout:
         columns = self.matrix.columns
         padded = columns + -columns % STRIP_COLUMNS
-        return Layout(coding, columns, padded, np.full(len(groups), width), groups)
+        return HostLayout(coding, columns, padded, np.full(len(groups), width), groups)
 
 
 def _write_groups(
@@ -116,12 +122,12 @@ def _by_strip(rows: Tensor, unit_rows: int) -> Tensor:
     return units.view(torch.uint8).view(len(units), len(rows) // unit_rows, -1)
 
 
-class _Exl2(Packer[Exl2Matrix]):
+class _Exl2(HostPacker[Exl2Matrix]):
     @cached_property
-    def layout(self) -> Layout:
-        matrix, coding = self.matrix, Coding(Kind.CENTRED, UNIT_ROWS)
+    def layout(self) -> HostLayout:
+        matrix, coding = self.matrix, HostCoding(Kind.CENTRED, UNIT_ROWS)
         groups = matrix.unit_groups.numpy()
-        return Layout(coding, matrix.columns, matrix.columns, matrix.unit_bits, groups)
+        return HostLayout(coding, matrix.columns, matrix.columns, matrix.unit_bits, groups)
 
     def _order(self) -> NDArray[np.int64]:
         order = np.empty(self.matrix.rows, np.int64)
@@ -136,7 +142,7 @@ class _Exl2(Packer[Exl2Matrix]):
         _repack(packed, 0, self.matrix.words, compiler)
 
 
-class _Grouped(Packer[GroupedMatrix]):
+class _Grouped(HostPacker[GroupedMatrix]):
     """Sorts the rows by group, and pads each group to whole units."""
 
     @cached_property
@@ -152,10 +158,10 @@ class _Grouped(Packer[GroupedMatrix]):
         return tuple((table / step).round().int().tolist()), step
 
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> HostLayout:
         matrix, kinds = self.matrix, {Levels.INTEGERS: Kind.OFFSET, Levels.FP8: Kind.FP8}
         is_short = matrix.levels == Levels.FP8 or (self._sizes.max() <= 16 and matrix.bits != 3)
-        coding = Coding(
+        coding = HostCoding(
             kinds.get(matrix.levels, Kind.TABLE), 16 if is_short else 32, self._levels[0]
         )
         units = -(-self._sizes[self._sizes > 0] // coding.unit_rows)
@@ -185,10 +191,10 @@ class _Grouped(Packer[GroupedMatrix]):
                 lines[:, firsts + torch.arange(units.shape[2])] = units
 
 
-class _Dense(Packer[DenseMatrix]):
+class _Dense(HostPacker[DenseMatrix]):
     @cached_property
-    def layout(self) -> Layout:
-        coding = Coding(_FLOAT_KINDS[self.matrix.weight.dtype], _FLOAT_ROWS)
+    def layout(self) -> HostLayout:
+        coding = HostCoding(_FLOAT_KINDS[self.matrix.weight.dtype], _FLOAT_ROWS)
         return self._one_width(coding, 16, np.zeros(-(-self.matrix.rows // _FLOAT_ROWS), np.int64))
 
     def _fill(self, packed: HostMatrix, compiler: Compiler) -> None:
@@ -200,13 +206,13 @@ class _Dense(Packer[DenseMatrix]):
             packed.strips(start, end).copy_(units.flatten(1))
 
 
-class _Exl3(Packer[Exl3Matrix]):
+class _Exl3(HostPacker[Exl3Matrix]):
     @cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> HostLayout:
         matrix, (units, strips, _) = self.matrix, self.matrix.trellis.shape
-        coding = Coding(Kind.TRELLIS, TILE, codebook=int(matrix.codebook))
+        coding = HostCoding(Kind.TRELLIS, TILE, codebook=int(matrix.codebook))
         widths, groups = np.full(units, int(2 * matrix.rate)), np.zeros(units, np.int64)
-        return Layout(coding, matrix.columns, strips * TILE, widths, groups)
+        return HostLayout(coding, matrix.columns, strips * TILE, widths, groups)
 
     def _fill(self, packed: HostMatrix, compiler: Compiler) -> None:
         matrix = self.matrix
@@ -217,7 +223,7 @@ class _Exl3(Packer[Exl3Matrix]):
         packed.strips().view(torch.int16).view(tiles.shape).copy_(tiles)
 
 
-_PACKERS: dict[str, type[Packer[Any]]] = {
+_PACKERS: dict[str, type[HostPacker[Any]]] = {
     Exl2Matrix.layout: _Exl2,
     GroupedMatrix.layout: _Grouped,
     DenseMatrix.layout: _Dense,
@@ -231,7 +237,7 @@ def can_pack(matrix: Matrix) -> bool:
     return matrix.layout in _PACKERS
 
 
-def packer_of(matrix: Matrix) -> Packer[Any]:
+def packer_of(matrix: Matrix) -> HostPacker[Any]:
     return _PACKERS[matrix.layout](matrix)
 
 
@@ -246,7 +252,7 @@ def host_bytes(size: int) -> Tensor:
     return memory[-memory.data_ptr() % LINE :][:size]
 
 
-class Arena:
+class HostArena:
     """One allocation for many matrices, which lie end to end in the order that they are packed."""
 
     def __init__(
@@ -262,6 +268,6 @@ class Arena:
     def pack(self, matrix: Matrix) -> HostMatrix:
         """Packs it here, or by itself if it was not announced."""
         if not (packer := self._packers.pop(id(matrix), None)):
-            return Arena(self._compiler, [matrix]).pack(matrix)
+            return HostArena(self._compiler, [matrix]).pack(matrix)
         memory, self._rest = self._rest.tensor_split([packer.layout.nbytes])
         return packer.pack(memory, self._compiler)

@@ -11,8 +11,8 @@ from backends.exl2.kernels.cpu.ir import (
     I32,
     LINE,
     WORDS,
+    Expr,
     Type,
-    Value,
     join,
     vector,
 )
@@ -21,7 +21,7 @@ _BYTES = vector(I8, LINE)
 
 
 @dataclass(frozen=True)
-class Target(ABC):
+class Isa(ABC):
     """A set of vector instructions."""
 
     name: str
@@ -29,9 +29,7 @@ class Target(ABC):
     register_bytes: int
 
     @abstractmethod
-    def dot(
-        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
-    ) -> Value:
+    def dot(self, total: Expr, codes: Sequence[Expr], inputs: Sequence[Expr], most: int) -> Expr:
         """Adds to each lane of `total` the products of the four bytes of all its words.
 
         `codes` are vectors of unsigned bytes up to `most`, and `inputs` are single words of signed
@@ -39,10 +37,10 @@ class Target(ABC):
         """
 
     @abstractmethod
-    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
         """The words with each byte, which is below 16, replaced by its entry in the table."""
 
-    def _by_register(self, name: str, element: Type, *operands: Value) -> Value:
+    def _by_register(self, name: str, element: Type, *operands: Expr) -> Expr:
         """Calls an intrinsic on each register's worth of the operands."""
         count = LINE // self.register_bytes
         result = vector(element, self.register_bytes * 8 // element.width)
@@ -50,12 +48,10 @@ class Target(ABC):
         return join([operands[0].f.call(f"llvm.{name}", result, *own) for own in pieces])
 
 
-class Avx(Target):
+class Avx(Isa):
     """x86 with AVX2 or AVX-512, whose byte products add up in pairs, to 16 bits that saturate."""
 
-    def dot(
-        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
-    ) -> Value:
+    def dot(self, total: Expr, codes: Sequence[Expr], inputs: Sequence[Expr], most: int) -> Expr:
         if most > 127:  # even one pair could saturate, so the nibbles go separately
             low, high = ([each >> shift & 0x0F0F0F0F for each in codes] for shift in (0, 4))
             return self.dot(total + self.dot(total * 0, high, inputs, 15) * 16, low, inputs, 15)
@@ -65,15 +61,15 @@ class Avx(Target):
         ]
         run = 0x7FFF // (2 * 128 * most)
         for first in range(0, len(pairs), run):
-            sums = reduce(Value.__add__, pairs[first : first + run])
+            sums = reduce(Expr.__add__, pairs[first : first + run])
             total += self._x86("pmadd.wd", "pmaddw.d", I32, *sums.matched(1))
         return total
 
-    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
         tables = codes.f.constant(_BYTES, [*table] * 4)
         return self._x86("pshuf.b", "pshuf.b", I8, tables, codes.cast(_BYTES)).cast(WORDS)
 
-    def _x86(self, avx2: str, avx512: str, element: Type, *operands: Value) -> Value:
+    def _x86(self, avx2: str, avx512: str, element: Type, *operands: Expr) -> Expr:
         name = f"avx512.{avx512}.512" if self.register_bytes == 64 else f"avx2.{avx2}"
         return self._by_register(f"x86.{name}", element, *operands)
 
@@ -81,21 +77,17 @@ class Avx(Target):
 class Vnni(Avx):
     """x86 with one instruction for the whole product."""
 
-    def dot(
-        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
-    ) -> Value:
+    def dot(self, total: Expr, codes: Sequence[Expr], inputs: Sequence[Expr], most: int) -> Expr:
         name = f"x86.avx512.vpdpbusd.{8 * self.register_bytes}"
         for own, x in zip(codes, inputs, strict=True):
             total = self._by_register(name, I32, total, own, x.splat())
         return total
 
 
-class Neon(Target):
+class Neon(Isa):
     """ARM with the dot product of version 8.2, which takes both sides as signed."""
 
-    def dot(
-        self, total: Value, codes: Sequence[Value], inputs: Sequence[Value], most: int
-    ) -> Value:
+    def dot(self, total: Expr, codes: Sequence[Expr], inputs: Sequence[Expr], most: int) -> Expr:
         if most > 127:  # as signed bytes they are 128 too small, so that product is taken away
             flip = total.f.constant(WORDS, 0x80808080)
             total -= self.dot(total * 0, [flip] * len(codes), inputs, 127)
@@ -105,7 +97,7 @@ class Neon(Target):
             total = self._by_register(name, I32, total, own.cast(_BYTES), x.splat().cast(_BYTES))
         return total
 
-    def look_up(self, table: Sequence[int], codes: Value) -> Value:
+    def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
         tables, name = codes.f.constant(_BYTES, [*table] * 4), "aarch64.neon.tbl1.v16i8"
         return self._by_register(name, I8, tables, codes.cast(_BYTES)).cast(WORDS)
 

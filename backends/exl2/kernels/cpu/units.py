@@ -12,23 +12,23 @@ from backends.exl2.kernels.cpu.ir import (
     I32,
     LINE,
     WORDS,
-    Function,
-    Value,
+    Expr,
+    IrFunction,
     Variable,
     join,
     vector,
 )
-from backends.exl2.kernels.cpu.layout import STRIP_COLUMNS, UNIT_FIELDS, Coding, Kind, planes
-from backends.exl2.kernels.cpu.targets import Target
+from backends.exl2.kernels.cpu.layout import STRIP_COLUMNS, UNIT_FIELDS, HostCoding, Kind, planes
+from backends.exl2.kernels.cpu.targets import Isa
 
 _EACH_BYTE = 0x01010101
 
 
-def unit_fields(table: Value, unit: Value) -> list[Value]:
+def unit_fields(table: Expr, unit: Expr) -> list[Expr]:
     return [table.item(unit * UNIT_FIELDS + field) for field in range(UNIT_FIELDS)]
 
 
-def repack(f: Function, coding: Coding, widths: tuple[int, ...]) -> None:
+def repack(f: IrFunction, coding: HostCoding, widths: tuple[int, ...]) -> None:
     """Writes the codes of integer strips, one for each block.
 
     The source has `columns` columns. It is EXL2's words, or else a byte for each stored row.
@@ -51,7 +51,7 @@ def repack(f: Function, coding: Coding, widths: tuple[int, ...]) -> None:
                 _write_integers(strips + strip * strip_bytes + offset, codes, width)
 
 
-def _from_stream(words: list[Value], width: int) -> list[Value]:
+def _from_stream(words: list[Expr], width: int) -> list[Expr]:
     codes = []
     for word, shift in (divmod(row * width, 32) for row in range(32)):
         code = words[word] >> shift
@@ -61,7 +61,7 @@ def _from_stream(words: list[Value], width: int) -> list[Value]:
     return codes
 
 
-def _write_integers(address: Value, codes: list[Value], width: int) -> None:
+def _write_integers(address: Expr, codes: list[Expr], width: int) -> None:
     quads = [_merged(codes[first : first + 4], 8) for first in range(0, len(codes), 4)]
     for size, lowest in planes(width):
         parts = [quad >> lowest & ((1 << size) - 1) * _EACH_BYTE for quad in quads]
@@ -70,11 +70,11 @@ def _write_integers(address: Value, codes: list[Value], width: int) -> None:
             address += LINE
 
 
-def _merged(parts: list[Value], size: int) -> Value:
-    return reduce(Value.__or__, (part << size * index for index, part in enumerate(parts)))
+def _merged(parts: list[Expr], size: int) -> Expr:
+    return reduce(Expr.__or__, (part << size * index for index, part in enumerate(parts)))
 
 
-def read_integers(address: Value, coding: Coding, width: int) -> list[Value]:
+def read_integers(address: Expr, coding: HostCoding, width: int) -> list[Expr]:
     """A unit's codes, as a vector of words for each four rows."""
     count, parts = coding.unit_rows // 4, []
     for size, lowest in planes(width):
@@ -86,10 +86,10 @@ def read_integers(address: Value, coding: Coding, width: int) -> list[Value]:
             )
         parts.append(own)
         address += count * size // 8 * LINE
-    return [reduce(Value.__or__, quad) for quad in zip(*parts, strict=True)]
+    return [reduce(Expr.__or__, quad) for quad in zip(*parts, strict=True)]
 
 
-def read_floats(address: Value, coding: Coding, width: int, target: Target) -> list[Value]:
+def read_floats(address: Expr, coding: HostCoding, width: int, target: Isa) -> list[Expr]:
     """A unit's weights before their scales, as a vector for each row."""
     if coding.kind == Kind.TRELLIS:
         return [_value(state, coding.codebook, target) for state in _states(address, width)]
@@ -104,7 +104,7 @@ def read_floats(address: Value, coding: Coding, width: int, target: Target) -> l
     ]
 
 
-def _states(address: Value, half_bits: int) -> list[Value]:
+def _states(address: Expr, half_bits: int) -> list[Expr]:
     """The states of a tile, row by row. Run c holds columns c and c + 8: see formats/exl3.py."""
     runs = vector(I16, 8)
     pieces = [(address + 16 * index).load(runs).to(I32, signed=False) for index in range(half_bits)]
@@ -119,7 +119,7 @@ def _states(address: Value, half_bits: int) -> list[Value]:
     return states
 
 
-def _value(state: Value, codebook: int, target: Target) -> Value:
+def _value(state: Expr, codebook: int, target: Isa) -> Expr:
     hashed = state * MULTIPLIERS[Codebook(codebook)]
     if codebook == Codebook.MUL1:
         start, ones = state.f.constant(WORDS, 1024), state.f.constant(I32, _EACH_BYTE)

@@ -12,7 +12,7 @@ from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.cpu.compiler import host_compiler
 from backends.exl2.kernels.cpu.experts import HostMixture, can_mix
-from backends.exl2.kernels.cpu.packers import Arena, HostMatrix, host_bytes, share_coding
+from backends.exl2.kernels.cpu.packers import HostArena, HostMatrix, host_bytes, share_coding
 from backends.exl2.kernels.cpu.product import HostProduct
 from backends.exl2.kernels.cuda.launcher import CannotPin, Launcher
 from backends.exl2.kernels.matrices import ExpertMlps, MatrixKernel, Projection, gated, saturate
@@ -48,9 +48,9 @@ class OffloadKernel(MatrixKernel):
         self._stream = partial(streamed_product, launcher) if launcher and streams else None
 
     @cached_property
-    def _arena(self) -> Arena:
+    def _arena(self) -> HostArena:
         """Made at the first use, so that a plan takes no memory."""
-        return Arena(self._compiler, [*self._matrices.values()], self._allocate)
+        return HostArena(self._compiler, [*self._matrices.values()], self._allocate)
 
     def _allocate(self, size: int) -> Tensor:
         """Pinned if it is streamed, which makes that several times as fast."""

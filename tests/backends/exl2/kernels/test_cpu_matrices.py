@@ -9,7 +9,7 @@ from backends.exl2.config.architecture import Activation
 from backends.exl2.formats import DenseMatrix
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.cpu.compiler import Compiler, host_compiler, host_targets
-from backends.exl2.kernels.cpu.layout import Coding, Kind
+from backends.exl2.kernels.cpu.layout import HostCoding, Kind
 from backends.exl2.kernels.cpu.matrices import CpuKernel
 from backends.exl2.kernels.cpu.multiply import TILE_ROWS, multiply
 from backends.exl2.kernels.cpu.targets import TARGETS
@@ -61,7 +61,7 @@ def test_each_set_of_instructions_gives_the_same_bits(kernel, target, name):
 @pytest.mark.parametrize("target", ABSENT, ids=lambda target: target.name)
 def test_the_other_sets_compile(target):
     triple = f"{'aarch64' if 'neon' in target.features else 'x86_64'}-unknown-linux-gnu"
-    coding = Coding(Kind.TABLE, 16, tuple(range(-120, 128, 16)))
+    coding = HostCoding(Kind.TABLE, 16, tuple(range(-120, 128, 16)))
     assert Compiler(target, triple=triple).compile(multiply, target, coding, (4,))[:4] == b"\x7fELF"
 
 
