@@ -1,9 +1,9 @@
 """Times, on one GPU, a card's share of a tensor split of the 70B shape, and an exchange.
 
-usage: tensor_split.py FOLDER [LAYERS]   (the shape is written there, cut to LAYERS: 8 unless given)
+usage: tensor_split.py FOLDER [LAYERS]   (so many of its layers are written there: 8 unless given)
 
-The layers' time is scaled to all 80, and the head's is added. A step has 512 tokens of context in
-each stream, and no sampler. None of this is a speed of two cards.
+A step runs those layers over and over, 80 in all, and then the head. It has 512 tokens of context
+in each stream, and no sampler. None of this is a speed of two cards.
 """
 
 import gc
@@ -11,6 +11,7 @@ import sys
 from array import array
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import torch
@@ -25,21 +26,21 @@ from backends.exl2.kernels.cuda.launcher import open_launcher
 from common.protocol.loading import LoadOptions
 
 SHAPE, GPU = SHAPES["70b"], torch.device("cuda:0")
-STREAMS, CONTEXT, EXCHANGES = (1, 8), 512, 100
+STREAMS, CONTEXT, EXCHANGES, REPEATS = (1, 8), 512, 100, 5
 
 
-def milliseconds(work, repeats=20):
+def milliseconds(work):
     """The least of three means."""
     times = []
     for _ in range(3):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         work()  # so that the host is ahead
         start.record()
-        for _ in range(repeats):
+        for _ in range(REPEATS):
             work()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) / repeats)
+        times.append(start.elapsed_time(end) / REPEATS)
     return min(times)
 
 
@@ -52,16 +53,16 @@ def step_of(streams):
 
 
 def step_times(stage, info):
-    """By streams: the milliseconds of a step, if the stage had all the shape's layers."""
-    runner, times = ModelRunner([stage], info, SHAPE.hidden), {}
+    """The milliseconds of a step, by its streams."""
     for attention in stage.attention:
         attention.keys.normal_(), attention.values.normal_()
-    for streams in STREAMS:
-        layers = partial(runner.execute, step_of(streams), None)
-        head = partial(runner.logits, layers())
-        scale = SHAPE.layers / len(stage.layers)
-        times[streams] = scale * milliseconds(layers) + milliseconds(head)
-    return times
+    deep = replace(stage, layers=[*islice(cycle(stage.layers), SHAPE.layers)])
+    runner = ModelRunner([deep], info, SHAPE.hidden)
+
+    def run(step):
+        runner.logits(runner.execute(step, None))
+
+    return {streams: milliseconds(partial(run, step_of(streams))) for streams in STREAMS}
 
 
 def whole_times(options):
@@ -95,7 +96,7 @@ def round_trip(rows):
             graphs[0].replay()
         graphs[1].replay()
 
-    time = milliseconds(both, repeats=1 if rows > 32 else 5)
+    time = milliseconds(both)
     torch.cuda.synchronize()
     return 1000 * time / EXCHANGES
 
