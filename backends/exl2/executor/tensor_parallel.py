@@ -57,8 +57,10 @@ class TensorParallelRunner(ModelRunner):
         # No device may stop short of the last exchange.
         inputs = self._inputs(replace(step, caches_only=False))
         sent = Download(ids)
+        # Each thread has a mode of its own.
+        run_rank = torch.inference_mode(torch.is_inference_mode_enabled())(self._run_rank)
         jobs = [
-            partial(self._run_rank, index, inputs, sent.to(stage.ops.device))
+            partial(run_rank, index, inputs, sent.to(stage.ops.device))
             for index, stage in enumerate(self.stages)
         ]
         try:
@@ -70,7 +72,7 @@ class TensorParallelRunner(ModelRunner):
             raise
 
     def _run_rank(self, index: int, inputs: StepInputs, ids: Tensor) -> Tensor:
-        with torch.inference_mode(), torch.cuda.stream(self._side_streams.get(index)):
+        with torch.cuda.stream(self._side_streams.get(index)):
             return self._run_stage(index, inputs, ids)
 
     @contextmanager

@@ -68,7 +68,8 @@ def _fingerprint(
         head and (head.cache_mode, head.rope_scale, head.rope_alpha),
         info.kernel,
         sorted({(stage.ops.name, str(stage.ops.dtype)) for stage in stages}),
-        [len(own) for own in _caches(stages).values()],
+        # A tensor split has a cache for each device's heads.
+        [[it.shape[1:] for it in own] for own in _caches(stages).values()],
     )
     return hashlib.blake2b(ascii(facts).encode(), digest_size=16).hexdigest()
 

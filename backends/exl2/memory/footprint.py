@@ -113,7 +113,7 @@ def with_embedding(model: MemoryFootprint, size: int) -> MemoryFootprint:
 
 def with_tower(model: MemoryFootprint, size: int, peak: int) -> MemoryFootprint:
     """Adds a vision tower, which lives with the embedding table and runs beside the steps."""
-    return replace(with_embedding(model, size), encoding=peak)
+    return replace(with_embedding(model, size), encoding=peak, tower=size)
 
 
 def with_taps(model: MemoryFootprint, width: int, chunk_size: int) -> MemoryFootprint:

@@ -87,7 +87,7 @@ def test_its_cache_comes_back_from_host_memory(pairs, rounds, name, device, boun
     check(pairs(name), rounds[:3], bound)
 
 
-@pytest.mark.parametrize("tensor_parallel", [False])
+@pytest.mark.parametrize("tensor_parallel", [False, True])
 @pytest.mark.parametrize("name", ["glm", "eagle3"])
 def test_it_follows_a_model_over_two_devices(pairs, rounds, name, tensor_parallel):
     split = {"tensor_parallel": True} if tensor_parallel else {"gpu_split": (0.003, 1)}

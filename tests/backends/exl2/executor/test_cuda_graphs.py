@@ -8,10 +8,11 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from backends.exl2.conversion.quantise import quantise_model
-from backends.exl2.executor import cuda_graphs
+from backends.exl2.executor import cuda_graphs, tensor_parallel
 from backends.exl2.executor.loader import load
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.cuda.matrices import CudaKernel
@@ -21,9 +22,11 @@ from backends.exl2.memory import load_plan
 from common.protocol.generation import GenerationRequest
 from common.protocol.loading import LoadOptions
 from common.protocol.sampling import SamplerSettings
+from common.runtime.lockstep import Lockstep
 from tests.backends.engine.harness import Bench
 from tests.backends.exl2.conversion.test_convert import save_original
-from tests.backends.exl2.factories import FIXTURES
+from tests.backends.exl2.executor.test_tensor_parallel import logits_of
+from tests.backends.exl2.factories import FIXTURES, error
 from tests.vision_models import build_vision_model
 
 
@@ -73,6 +76,7 @@ def recorded_graphs(monkeypatch, emulated_turing):
 
     monkeypatch.setattr(emulated_turing, "kernel", kernel)
     monkeypatch.setattr(load_plan, "choose_kernels", choose_kernels)
+    monkeypatch.setattr(tensor_parallel, "choose_kernels", choose_kernels)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", RecordedGraph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
@@ -112,3 +116,25 @@ def test_graphs_reply_as_single_launches_do(kind, tmp_path, request):
     assert [token.id for token in found] == [token.id for token in expected]
     logprobs = [[token.score.logprob for token in each] for each in (found, expected)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=0.01)
+
+
+def test_a_tensor_split_replays_its_exchanges(recorded_graphs, monkeypatch):
+    """The emulator runs one kernel at a time, so here even graphs take turns, and meet."""
+
+    def meet(lockstep, job, item, real=Lockstep.meet):
+        if graph := RecordedGraph.capturing:
+            graph.work.append(partial(real, lockstep, job, item))
+        return real(lockstep, job, item)
+
+    def run(lockstep, jobs, in_turns, real=Lockstep.run):
+        return real(lockstep, jobs)
+
+    monkeypatch.setattr(Lockstep, "meet", meet)
+    monkeypatch.setattr(Lockstep, "run", run)
+    monkeypatch.setattr(cuda_graphs, "PREFILL_ROWS", ())
+    options = LoadOptions(FIXTURES / "random-qwen2", max_seq_len=256, tensor_parallel=True)
+    loaded, before = load(options, devices=[torch.device("cpu")] * 2), RecordedGraph.replays
+    reference = load_file(FIXTURES / "reference" / "random-qwen2.safetensors")
+    found = logits_of(loaded, reference["input_ids"][:9].tolist())
+    assert error(found, reference["logits"][:9]) < 5e-3
+    assert RecordedGraph.replays == before + 2 * 2  # the first of three steps is too long

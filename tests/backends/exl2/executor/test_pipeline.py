@@ -120,7 +120,8 @@ def clock(monkeypatch):
 @pytest.mark.parametrize(("beside_a_reply", "gain"), [(False, 16 / 9), (True, 1.55)])
 def test_the_devices_read_a_prompt_at_the_same_time(beside_a_reply, gain, clock, monkeypatch):
     monkeypatch.setattr(cutting, "LEAST_ROWS", 64)
-    runner, info, _ = whole_and_halved("random-qwen2", max_seq_len=1024, chunk_size=256)[1]
+    settings = {"max_seq_len": 1024, "chunk_size": 256, "kernel": "torch"}
+    _, (runner, info, _) = whole_and_halved("random-qwen2", **settings)
     bench = Bench(runner, replace(info, idle_chunk_size=256))
     if beside_a_reply:
         bench.submit(GenerationRequest([1, 2], GREEDY, 4))
