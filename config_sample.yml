@@ -171,12 +171,12 @@ model:
   # GiB of weights for each GPU, in place of an automatic split. The cache comes on top.
   # gpu_split: [20, 24]
 
-  # Split every layer across the GPUs.
-  # No effect: the model is split by layer.
+  # Split every layer across all the GPUs, so that they work on each token at once. That suits the
+  # replies of a large dense model. `bench --compare-splits` shows what it gains.
   tensor_parallel: false
 
   # How GPUs exchange data under tensor_parallel.
-  # No effect: the model is split by layer.
+  # No effect: GPUs exchange data through host memory.
   tensor_parallel_backend: native
 
   # With auto, what does not fit the GPUs stays in RAM and runs on the CPU: experts first, then

@@ -13,7 +13,7 @@ from common.protocol.loading import MOST_DRAFT_TOKENS
 _INSTEAD = {
     "Tortie's own engine runs the model": "backend",
     "a reply always claims cache as it grows": "output_chunking",
-    "the model is split by layer": "tensor_parallel tensor_parallel_backend",
+    "GPUs exchange data through host memory": "tensor_parallel_backend",
     "the draft model lives on the last GPU in use, with the head": "draft_gpu_split",
     "torch's default allocator is used": "cuda_malloc_async",
     "recurrent states share host_cache_size": "sysmem_recurrent_cache",

@@ -208,7 +208,8 @@ class ModelSettings(Section):
     gpu_split: Many[Size] = Field(default=[], examples=[[20, 24]])
     """GiB of weights for each GPU, in place of an automatic split. The cache comes on top."""
     tensor_parallel: bool = False
-    """Split every layer across the GPUs."""
+    """Split every layer across all the GPUs, so that they work on each token at once. That suits
+    the replies of a large dense model. `bench --compare-splits` shows what it gains."""
     tensor_parallel_backend: Lower[str] = "native"
     """How GPUs exchange data under tensor_parallel."""
     offload: OrOff[Lower[Auto]] = Field(default=None, examples=["auto"])

@@ -135,6 +135,7 @@ def _options(folder: Path, settings: LoadSettings, config: Config) -> LoadOption
         # Whoever asks for tensor parallelism wants every GPU used.
         gpu_split_auto=settings.gpu_split_auto or settings.tensor_parallel,
         offload=settings.offload == "auto",
+        tensor_parallel=settings.tensor_parallel,
         autosplit_reserve=tuple(settings.autosplit_reserve),
         cache_mode=_cache_mode(settings.cache_mode),
         speculation=_speculation(settings, config.draft_model.draft_model_dir),

@@ -216,9 +216,11 @@ def test_a_config_under_a_near_name_is_pointed_out(tmp_path, warnings):
 
 def test_only_a_changed_inactive_key_is_reported(load, warnings):
     warn_of_inactive_keys(
-        load("model:\n  tensor_parallel: true\n  cache_mode: fp16\n  vision: true")
+        load("model:\n  tensor_parallel_backend: nccl\n  cache_mode: fp16\n  vision: true")
     )
-    assert warnings == ["model.tensor_parallel has no effect: the model is split by layer."]
+    assert warnings == [
+        "model.tensor_parallel_backend has no effect: GPUs exchange data through host memory."
+    ]
 
 
 FEBRUARY_2024 = """

@@ -39,10 +39,10 @@ def test_auto_and_minus_one_undo_the_folders_values():
     assert setup_at_start(config, "a").options == LoadOptions(FOLDER)
 
 
-def test_tensor_parallel_splits_by_layer_and_says_so(warnings):
+def test_tensor_parallel_takes_every_gpu(warnings):
     requested = ModelSettings(tensor_parallel=True, gpu_split_auto=False)
-    assert setup_on_request(Config(), "a", requested).options.gpu_split_auto
-    assert warnings == ["model.tensor_parallel has no effect: the model is split by layer."]
+    options = setup_on_request(Config(), "a", requested).options
+    assert options.tensor_parallel and options.gpu_split_auto and warnings == []
 
 
 def test_the_draft_section_becomes_speculation():

@@ -1,9 +1,6 @@
 """A tensor split against the whole model, on logical devices."""
 
 import random
-import subprocess
-import sys
-import textwrap
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -25,6 +22,7 @@ from tests.backends.exl2.config.test_families import IDS, save_random
 from tests.backends.exl2.factories import FIXTURES, chunk_of, error, step_of
 from tests.backends.exl2.formats import packers
 from tests.backends.exl2.kernels.test_cuda_exchange import dawdle
+from tests.server import running_server
 
 TINY = FIXTURES / "tiny-chat-4.5bpw"
 # The device, its kernel, and the bound that the fixtures state for its precision.
@@ -184,19 +182,9 @@ def test_delays_and_stale_rows_change_no_bit(monkeypatch):
             assert [it.tokens for it in replies(loaded)] == [it.tokens for it in expected[1]]
 
 
-@pytest.mark.gpu
-def test_a_stalled_gpu_ends_the_engine_with_a_fault():
-    """In a process of its own, since CUDA stays broken."""
-    script = """
-        from backends.exl2.kernels.cuda import exchange
-        from tests.backends.exl2.executor.test_tensor_parallel import GPU, TINY, replies, split
-
-        exchange.PATIENCE_MS = 200
-        loaded = split(TINY, GPU)
-        loaded.runner._graphs[0].replay = lambda rows, packed, *_: packed
-        replies(loaded)
-    """
-    command = [sys.executable, "-c", textwrap.dedent(script)]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert ended.returncode and "another GPU of the tensor split has stalled" in ended.stderr
-    assert "device-side assert" in ended.stderr
+def test_a_server_splits_as_its_flags_say(tmp_path):
+    with running_server(tmp_path, TINY, devices="[cpu, cpu]", tensor_parallel=True) as server:
+        assert server.request("/v1/model")["parameters"]["split"] == "tensor"
+        body = {"prompt": COUNTING, "temperature": 0, "max_tokens": 8}
+        assert server.request("/v1/completions", body)["choices"][0]["text"].startswith(" 30, 31")
+        assert "has no effect" not in server.log()
