@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.error import HTTPError
 
+from tests.fork_server import ForkedProcess, can_fork
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 MAIN = sys.executable, str(ROOT / "main.py")
@@ -30,7 +32,7 @@ def wait_until(condition, seconds=60):
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: subprocess.Popen | ForkedProcess
     folder: Path  # its working directory
     key: str = ""
     url: str = ""
@@ -64,7 +66,9 @@ class Server:
         found = []
         for child in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.Error):  # it has ended
-                if "spawn_main" in " ".join(child.cmdline()):
+                command = " ".join(child.cmdline())
+                is_forked = "forkserver" in command and child.ppid() != self.process.pid
+                if is_forked or "spawn_main" in command:
                     found.append(child)
         return sorted(found, key=psutil.Process.create_time)
 
@@ -78,24 +82,28 @@ class Server:
 
 
 @contextmanager
-def running_server(folder, model=None, *, key="", program=MAIN, **settings):
+def running_server(folder, model=None, *, key="", program=None, **settings):
     """Serves the model folder `model` from the working directory `folder`, on a free port.
 
     `settings` become flags. Auth is off unless `key` is given, which must then be one of those
     in the folder's api_tokens.yml.
+
+    Without a `program`, a test's server may be a fork of `MAIN`, which starts far sooner. A test of
+    what the server imports, or of how its processes begin and end, must pass `MAIN` itself.
     """
     defaults = {"port": 0, "disable_auth": not key}
     if model:
         defaults |= {"model_dir": model.parent, "model_name": model.name}
-    command = list(program)
+    command = list(program or MAIN)
     for name, value in (defaults | settings).items():
         command += [f"--{name.replace('_', '-')}", str(value)]
     environment = {name: value for name, value in os.environ.items() if "TABBY_" not in name}
     environment["PYTHONIOENCODING"] = "utf-8"
     # Tiny models gain nothing from threads, and on a busy machine torch's wait for each other.
     environment.setdefault("OMP_NUM_THREADS", "1")
+    start = ForkedProcess if program is None and can_fork() else subprocess.Popen
     with (folder / "server.log").open("wb") as log:
-        process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
+        process = start(command, cwd=folder, env=environment, stdout=log, stderr=log)
     server = Server(process, folder, key)
 
     def address():

@@ -7,6 +7,7 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 
 import openai
 import psutil
@@ -16,8 +17,9 @@ from common.config import Config
 from common.errors import ConfigError
 from endpoints.server import serve
 from tests.endpoints.support import MISTRAL, TINY_CHAT, chat, complete, http_client
-from tests.server import FIXTURES, running_server, wait_until
+from tests.server import FIXTURES, MAIN, running_server, wait_until
 
+real_start = partial(running_server, program=MAIN)
 needs_signals = pytest.mark.skipif(os.name == "nt", reason="only a console can send them")
 
 
@@ -42,7 +44,7 @@ def test_a_server_with_no_model_on_a_busy_port(tmp_path, connect):
     with ExitStack() as stack:
         port, second = two_busy_ports(stack)
         second.close()
-        server = stack.enter_context(running_server(tmp_path, model_dir=FIXTURES, port=port))
+        server = stack.enter_context(real_start(tmp_path, model_dir=FIXTURES, port=port))
         client = connect(server)
         assert server.port == port + 1
         assert server.request("/health") == {"status": "healthy", "issues": []}
@@ -57,7 +59,7 @@ def test_with_no_template_only_chat_is_off_and_a_stop_leaves_no_worker(tmp_path,
     # The folder's own name would find the Mistral template.
     model = tmp_path / "models" / "plain"
     shutil.copytree(MISTRAL, model, copy_function=shutil.copyfile)
-    with running_server(tmp_path, model, disable_request_streaming=True) as server:
+    with real_start(tmp_path, model, disable_request_streaming=True) as server:
         with pytest.raises(openai.BadRequestError, match=r"Set model\.prompt_template"):
             chat(connect(server), "Hello")
         body = {"prompt": "Hello", "max_tokens": 2, "ignore_eos": True, "stream": True}
@@ -99,7 +101,7 @@ def refuses_connections(server):
 @needs_signals
 def test_a_drain_lets_replies_finish_and_a_second_signal_ends_the_others(tmp_path):
     settings = {"drain_seconds": 1000, "cache_size": 4096}
-    with running_server(tmp_path, TINY_CHAT, **settings) as server, ExitStack() as stack:
+    with real_start(tmp_path, TINY_CHAT, **settings) as server, ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor())
         endless = {"prompt": "1,", "max_tokens": 10**6, "ignore_eos": True}
         plain = pool.submit(server.request, "/v1/completions", endless)
@@ -126,7 +128,7 @@ def test_a_drain_lets_replies_finish_and_a_second_signal_ends_the_others(tmp_pat
 @needs_signals
 def test_a_drain_ends_in_time_whatever_its_requests_wait_for(tmp_path):
     settings = {"drain_seconds": 0.5, "model_dir": FIXTURES, "inline_model_loading": True}
-    with running_server(tmp_path, log_requests=True, **settings) as server, ExitStack() as stack:
+    with real_start(tmp_path, log_requests=True, **settings) as server, ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor())
         body = {"model": TINY_CHAT.name, "prompt": "Hello"}
         loading = pool.submit(server.request, "/v1/completions", body)
@@ -150,7 +152,7 @@ def test_a_drain_ends_in_time_whatever_its_requests_wait_for(tmp_path):
 
 
 def test_a_worker_that_is_stuck_in_its_load_ends_with_a_killed_server(tmp_path):
-    with running_server(tmp_path, model_dir=FIXTURES) as server, http_client(server) as http:
+    with real_start(tmp_path, model_dir=FIXTURES) as server, http_client(server) as http:
         with http.stream("POST", "/v1/model/load", json={"model_name": TINY_CHAT.name}):
             [worker] = wait_until(server.workers)
         server.health()  # by its answer, the server has done all that goes with starting a worker

@@ -27,7 +27,7 @@ from common.errors import LoadError, ShutdownError
 from tests.endpoints.examples import run_examples
 from tests.endpoints.ollama.support import ollama_client
 from tests.endpoints.support import ADMIN_KEY, API_KEY, TINY_CHAT, chat, http_client, write_keys
-from tests.server import running_server, wait_until
+from tests.server import MAIN, running_server, wait_until
 
 NAME = "all-MiniLM-L6-v2"
 TEXTS = [
@@ -94,8 +94,7 @@ def test_ollamas_routes_give_the_same_vectors(server, reference):
 
 
 def embedding_process(server):
-    children = psutil.Process(server.process.pid).children()
-    workers = [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+    workers = server.workers()
     return max(workers, key=lambda worker: (worker.nice(), -worker.create_time()), default=None)
 
 
@@ -200,9 +199,14 @@ def test_one_of_several_keys_cannot_fill_the_queue(server, http):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the list of mapped files")
-def test_the_server_has_not_imported_torch(server):
-    mapped = [region.path for region in psutil.Process(server.process.pid).memory_maps()]
+def test_the_server_has_not_imported_torch(minilm, tmp_path, connect):
+    settings = {"embedding_model_dir": minilm.parent, "embedding_model_name": NAME}
+    with running_server(tmp_path, TINY_CHAT, program=MAIN, **settings) as server:
+        embed(connect(server), TEXTS)
+        chat(connect(server), "Hello", stream=True)
+        mapped = [region.path for region in psutil.Process(server.process.pid).memory_maps()]
     assert not any("libtorch" in path for path in mapped)
+    assert "Traceback" not in server.log()
 
 
 def test_a_client_that_leaves_disturbs_no_other(server, http, client, reference):
@@ -337,7 +341,10 @@ def test_the_process_ends_with_a_killed_server_even_in_a_load(tmp_path):
     folder.mkdir(parents=True)
     (folder / "modules.json").write_text("[]")
     os.mkfifo(folder / "config_sentence_transformers.json")  # reading it never ends
-    with running_server(tmp_path, model_dir="models") as server, ThreadPoolExecutor() as pool:
+    with (
+        running_server(tmp_path, program=MAIN, model_dir="models") as server,
+        ThreadPoolExecutor() as pool,
+    ):
         pool.submit(server.request, "/v1/model/embedding/load", {"name": "endless"})
         process = wait_until(lambda: embedding_process(server))
         wait_until(lambda: process.num_threads() > 1)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import cohere
 import numpy as np
-import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
@@ -139,7 +138,6 @@ def test_a_classifier_is_refused(folder, tmp_path):
 
 
 def test_health_tells_of_a_death(server):
-    children = psutil.Process(server.process.pid).children()
-    [process] = (child for child in children if "spawn_main" in " ".join(child.cmdline()))
+    [process] = server.workers()
     process.kill()
     wait_until(lambda: "reranking process ended" in str(server.health()))
