@@ -96,10 +96,13 @@ def _seconds_for_a_token(planned: LoadPlan, bandwidth: float) -> float:
     model, total = planned.main.model, 0.0
     experts = model.shape.experts
     unread = 1 - experts.per_token / experts.count if experts else 0
+    # Each of a tensor split's n devices reads an nth of every layer, and all read at once.
+    sharers = len(planned.main.parts) if planned.main.division else 1
     for kernels, layers, has_head in planned.main.parts:
         needs = measure(model, kernels, planned.chunk_size, planned.batch_size)
-        total += sum(needs.layers[layers.start : layers.stop]) + has_head * needs.head
-        total -= unread * size_of_experts(model, kernels, layers)
+        read = sum(needs.layers[layers.start : layers.stop])
+        read -= int(unread * size_of_experts(model, kernels, layers))
+        total += read / sharers**2 + has_head * needs.head
     offload = planned.plan.offload
     return total / bandwidth + (
         offload.bytes_per_token / measured_host_bandwidth() if offload else 0

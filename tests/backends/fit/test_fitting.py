@@ -128,6 +128,14 @@ def test_every_branch_is_reported_from_its_headers(fit, hub, honours_ranges):
     assert not honours_ranges or hub.bytes_sent < 4 * 140_000
 
 
+def test_a_tensor_split_reads_its_layers_on_all_cards_at_once(fit):
+    by_layer, by_tensor = (
+        fit(settings={"tensor_parallel": on}, vram=(24, 24), bandwidth=1e9).branches[0]
+        for on in (False, True)
+    )
+    assert 1.7 < by_tensor.tokens_per_s / by_layer.tokens_per_s < 2  # the head stays whole
+
+
 def test_a_lower_bit_rate_is_taken_where_the_higher_does_not_fit(fit):
     settings = {"max_seq_len": 512}
     options = LoadOptions(FIXTURES / "tiny-chat-4.5bpw", **settings)

@@ -98,10 +98,11 @@ def test_a_copy_waits_for_the_steps_before_it_and_reaches_the_end_of_a_vast_cach
     [
         (TINY, 1),
         (replace(TINY, cache_mode="Q4", gpu_split=(0.001, 1)), 2),
+        (replace(TINY, cache_mode="Q4", tensor_parallel=True), 2),
         (replace(TINY, folder=FIXTURES / "random-gemma2", max_seq_len=768, chunk_size=256), 1),
         (replace(TINY, folder=FIXTURES / "random-mistral", max_seq_len=768, chunk_size=256), 1),
     ],
-    ids=["plain", "quantised and split", "some layers slide", "all layers slide"],
+    ids=["plain", "quantised and split", "by tensor", "some layers slide", "all layers slide"],
 )
 def test_a_chat_that_comes_back_has_the_logprobs_of_its_first_read(
     options, devices, device, tmp_path
@@ -187,6 +188,7 @@ def test_the_disk_serves_only_a_model_whose_pages_would_be_the_same(tmp_path):
 
     assert cached() == 0
     assert cached(CPU, CPU, gpu_split=(0.006, 1), max_seq_len=512, chunk_size=256) == 32
+    assert cached(CPU, CPU, tensor_parallel=True) == 0
     others = {"cache_mode": "Q8", "rope_scale": 2, "rope_alpha": 2, "quantize": "int8"}
     assert {key: cached(**{key: value}) for key, value in others.items()} == dict.fromkeys(
         others, 0

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from backends.exl2.memory import plan
+from backends.exl2.memory import autosplit, plan
 from backends.exl2.spec.lora_weights import LowRank
 from common.grammar.constraints import json_grammar
 from common.protocol.adapters import AdapterSlot
@@ -159,13 +159,15 @@ def test_a_context_shift_never_takes_one_image_for_another(built):
     assert_as_transformers(built("pixtral"), request, *seer.run(request), [noise(80, 80, 3)])
 
 
-def test_deepstack_reaches_layers_on_another_device(built, monkeypatch):
+@pytest.mark.parametrize("split", ["layer", "tensor"])
+def test_deepstack_reaches_layers_on_another_device(built, split, monkeypatch):
     def place(devices, sizes, headroom=False):
         parts = (range(1), False), (range(1, 3), True)
         return [plan.Share.of(devices[0], *part, sizes) for part in parts]
 
-    monkeypatch.setattr(plan, "place", place)
-    seer = Seer(built("qwen3").folder)
-    assert len(seer.runner.stages) == 2
+    monkeypatch.setattr(autosplit, "place", place)
+    settings = {"gpu_split": (9, 9), "tensor_parallel": split == "tensor"}
+    seer = Seer(built("qwen3").folder, ("cpu", "cpu"), **settings)
+    assert seer.info.split == split
     request = seer.request(PICTURE, STORY)
     assert_as_transformers(built("qwen3"), request, *seer.run(request), [PICTURE])
