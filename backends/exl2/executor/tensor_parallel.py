@@ -15,7 +15,7 @@ from backends.exl2.executor.model_runner import ModelRunner, StepInputs, capture
 from backends.exl2.kernels.choice import choose_kernels
 from backends.exl2.kernels.cuda.exchange import CudaExchange
 from backends.exl2.kernels.cuda.ops import CudaOps
-from backends.exl2.kernels.devices import on_device
+from backends.exl2.kernels.devices import flush, on_device
 from backends.exl2.kernels.exchange import Exchange
 from backends.exl2.lora.sharded_store import ShardedAdapterStore
 from backends.exl2.lora.store import AdapterStore
@@ -73,7 +73,9 @@ class TensorParallelRunner(ModelRunner):
 
     def _run_rank(self, index: int, inputs: StepInputs, ids: Tensor) -> Tensor:
         with torch.cuda.stream(self._side_streams.get(index)):
-            return self._run_stage(index, inputs, ids)
+            result = self._run_stage(index, inputs, ids)
+            flush(ids.device)  # the others wait for it, and the host may wait for them
+        return result
 
     @contextmanager
     def _side_by_side(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from backends.exl2.kernels.cuda.launcher import Launcher
-from backends.exl2.kernels.devices import on_device, synchronise
+from backends.exl2.kernels.devices import flush, on_device, synchronise
 from backends.exl2.kernels.exchange import Exchange
 
 PATIENCE_MS = 5000  # how long a GPU waits for another, before it faults
@@ -86,6 +86,7 @@ class CudaExchange(Exchange):
             post(grid, _THREADS, link, own, rows, pieces)
             # No GPU may wait for a post that is not yet launched: the host might first wait for
             # that GPU, as it does to load a kernel or when a queue is full.
+            flush(launcher.device)
             self.lockstep.meet(rank, None)
             collect(grid, _THREADS, link, own, rows, pieces, result, *more, shared=shared)
         return out

@@ -79,6 +79,20 @@ def test_a_step_in_pieces_gives_the_same_logits(device, kernel, rows, bound, mon
     assert error(found, expected) < bound
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_the_host_launches_all_pieces_without_waiting_for_a_gpu():
+    _, (runner, *_) = whole_and_halved("random-qwen2", "cuda:0", max_seq_len=2048)
+    step = step_of(chunk_of([1] * 2048, 0, 2048, range(128))._replace(states=None))
+    expected = runner.execute(step, None).clone()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = runner.execute(step, None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.equal(found, expected)
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """Gives each stage a timeline, on which a row takes a tick, as a GPU's stream would.
