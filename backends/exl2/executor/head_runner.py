@@ -26,7 +26,7 @@ class HeadRunner:
         self._runner = ModelRunner([stage], info, hidden, vision)
 
     def follow(self, chunks: Sequence[Chunk], sampled: Tensor | None, hidden: Tensor) -> Tensor:
-        chunks = [_with_next_features(chunk) if chunk.images else chunk for chunk in chunks]
+        chunks = [_with_next_features(chunk) if images_in(chunk) else chunk for chunk in chunks]
         count = max((index for index, chunk in enumerate(chunks, 1) if chunk.last), default=0)
         rows = sum(chunk.size for chunk in chunks[:count])
         states_of = self.stage.wiring.states_of
@@ -62,11 +62,7 @@ class HeadRunner:
 
 
 def _with_next_features(chunk: Chunk) -> Chunk:
-    """The chunk with its images' features moved one row back, as its ids are."""
-    images = (
-        placed._replace(offsets=tuple(offset - 1 for offset in placed.offsets))
-        if placed in images_in(chunk)
-        else placed
-        for placed in chunk.images
-    )
+    """The chunk with its images' features moved one row back, as its ids are. Each image's first
+    is left out: the step that has its row may run before the image is encoded."""
+    images = (it._replace(offsets=tuple(at - 1 for at in it.offsets)) for it in chunk.images)
     return chunk._replace(images=tuple(images))

@@ -1,4 +1,4 @@
-"""The quantised cache and both kinds of speculation, from the settings to `usage`."""
+"""The quantised cache and each kind of speculation, from the settings to `usage`."""
 
 import json
 
@@ -99,6 +99,15 @@ def test_a_draft_from_the_config_then_from_a_load_then_none(drafting_server, con
         assert ids(http.get("/v1/model/draft/list", headers=AS_USER)) == []
         assert guesses(complete(client, [300] * 4, **ONE_TOKEN))[0] > 20
         assert complete(client, **STORY).choices == drafted.choices
+
+
+def test_a_model_s_own_head_guesses_by_default(drafting_server, connect):
+    with http_client(drafting_server, ADMIN_KEY) as http:
+        load(http, "trained-mtp")
+        parameters = http.get("/v1/model").json()["parameters"]
+    assert (parameters["draft_head"], parameters["draft"]) == ("mtp", None)
+    answer = complete(connect(drafting_server), "abcdefg", max_tokens=40, temperature=0)
+    assert guesses(answer)[0] > 25
 
 
 def steps(events):

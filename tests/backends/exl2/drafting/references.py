@@ -24,9 +24,9 @@ class Recurring(nn.Module):
     """A head that attends to its own rows: one for each known token, then one for each guess."""
 
     @torch.no_grad()
-    def guesses(self, model, tokens, drafts, **inputs):
+    def guesses(self, model, tokens, drafts):
         ids = torch.tensor([[*tokens, *drafts]])
-        result = model(ids[:, : len(tokens) - 1], output_hidden_states=True, **inputs)
+        result = model(ids[:, : len(tokens) - 1], output_hidden_states=True)
         states, logits = self.states_of(result.hidden_states), []
         for _ in drafts:
             hidden, own = self(self.embed(model, ids[:, 1 : states.shape[1] + 1]), states)
@@ -53,9 +53,9 @@ class Mtp(Recurring):
     def states_of(self, hidden_states):
         return hidden_states[-1]
 
-    def forward(self, embedded, states):
+    def forward(self, embedded, states, **inputs):
         joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(states)], dim=-1))
-        hidden = self.body(inputs_embeds=joined, use_cache=False).last_hidden_state
+        hidden = self.body(inputs_embeds=joined, use_cache=False, **inputs).last_hidden_state
         return hidden, hidden
 
     def logits(self, model, hidden):

@@ -17,6 +17,7 @@ from tests.server import FIXTURES
 
 TRAINED = FIXTURES / "trained-mtp"
 _LLAMA = families.text(num_hidden_layers=8)
+_LATENT = families.LATENT | {"intermediate_size": 192}  # which converts
 _GEMMA = families.GEMMA_4_DENSE | families.KEYS_AS_VALUES
 _GEMMA_E = families.GEMMA_4 | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 300}
 _GEMMA_E |= {"num_hidden_layers": 4, "layer_types": 2 * _GEMMA["layer_types"]}
@@ -25,7 +26,7 @@ HEADS = {
     "qwen": ("Qwen3_5ForConditionalGeneration", None, lambda model: randomised(Mtp(model), 1)),
     "qwen experts": ("Qwen3_5MoeForCausalLM text", None, lambda model: randomised(Mtp(model), 1)),
     "glm": ("Glm4MoeForCausalLM", None, lambda model: randomised(Mtp(model))),
-    "glm latent": ("Glm4MoeLiteForCausalLM", None, lambda model: randomised(Mtp(model))),
+    "glm latent": ("Glm4MoeLiteForCausalLM", _LATENT, lambda model: randomised(Mtp(model))),
     "eagle3": ("LlamaForCausalLM", _LLAMA, lambda model: randomised(Eagle3(model, False))),
     "speculators": ("Qwen3ForCausalLM", _LLAMA, lambda model: randomised(Eagle3(model, True))),
     "assistant": ("Gemma4ForCausalLM", _GEMMA, lambda model: randomised(Assistant(model, False))),
@@ -65,8 +66,8 @@ def save_pair(root, name, patch):
     return Pair(model, head, LoadOptions(folder, 512, chunk_size=256, speculation=speculation))
 
 
-def bench_for(options, *devices):
+def bench_for(options, *devices, tokenizer=None):
     """An engine that takes the model to be so large that guesses pay."""
     runner, info, head = load(options, devices=[*map(torch.device, devices or ["cpu"])])
     info = replace(info, weight_bytes=100 * info.weight_bytes)
-    return Bench(runner, info, head, options.speculation, movers=runner.movers)
+    return Bench(runner, info, head, options.speculation, tokenizer, runner.movers)

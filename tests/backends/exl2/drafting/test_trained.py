@@ -8,18 +8,25 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from backends.engine.speculation import head_proposer
+from backends.exl2.conversion.calibrated import calibrate
 from backends.exl2.conversion.quantise import quantise_model
+from backends.exl2.conversion.source import read_source
 from backends.exl2.formats.checkpoint import Checkpoint
 from common.protocol.generation import GenerationRequest
 from common.protocol.loading import LoadOptions, Speculation, TierOptions
 from common.protocol.sampling import SamplerSettings
-from tests.backends.engine.harness import tiny_tokenizer
-from tests.backends.exl2.drafting.support import TRAINED, bench_for
+from common.tokenization.tokenizer import Tokenizer
+from tests.backends.exl2.drafting import support
+from tests.backends.exl2.drafting.support import TRAINED
 
-SYMBOLS = range(32, 45)
+SYMBOLS, LETTERS = range(32, 45), "abcdefghijklm"  # their ids, and their texts
 GREEDY = SamplerSettings(temperature=0)
 OPTIONS = LoadOptions(TRAINED, 256, speculation=Speculation(most_tokens=3, mtp=True))
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+
+
+def bench_for(options, device="cpu"):
+    return support.bench_for(options, device, tokenizer=Tokenizer(TRAINED))
 
 
 def acceptance(folder=TRAINED, device="cpu", **settings):
@@ -53,8 +60,15 @@ def test_guesses_fall_to_chance_if_the_tokens_are_shifted(monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_conversion_keeps_the_head(device, tmp_path):
-    quantise_model(TRAINED, folder := tmp_path / "exl2", bits=6)
+@pytest.mark.parametrize("method", ["quick", "calibrated"])
+def test_a_conversion_keeps_the_head(method, device, tmp_path):
+    if method == "quick":
+        quantise_model(TRAINED, folder := tmp_path / "exl2", bits=6)
+    else:
+        (text := tmp_path / "text.txt").write_text(
+            "".join(random.Random(0).choices(LETTERS, k=200))
+        )
+        calibrate(read_source(TRAINED), folder := tmp_path / "exl2", 6, 6, text)
     assert "mtp.fc.q_weight" in Checkpoint(folder, {})
     assert acceptance(folder, device) > 0.9
 
@@ -63,7 +77,7 @@ def random_group(rng, stems):
     """A request, or its choices, which may share a prefix, go back, or have a negative prompt."""
     prompt = rng.choice(stems)[: rng.choice([16, 33, 64, 90])] + rng.choices(SYMBOLS, k=2)
     sampler = SamplerSettings(temperature=rng.choice([0, 1, 4]), allowed_tokens=frozenset(SYMBOLS))
-    banned = "".join(tiny_tokenizer().token_bytes(it).decode() for it in rng.sample(SYMBOLS, 2))
+    banned = "".join(rng.sample(LETTERS, 2))
     extras = [{}, {"banned_strings": (banned,)}, {"cfg_scale": 2, "negative_prompt": prompt[:9]}]
     request = GenerationRequest(prompt, sampler, rng.randint(1, 50), **rng.choice(extras))
     seeds = rng.sample(range(99), rng.choice([1, 1, 2]))

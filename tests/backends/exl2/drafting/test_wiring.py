@@ -5,15 +5,20 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from backends.engine.speculation import planner
 from backends.engine.speculation.draft_sampler import DraftSampler
 from backends.exl2.executor.head_runner import HeadRunner
 from common.protocol.generation import GenerationRequest
-from common.protocol.loading import TierOptions
+from common.protocol.loading import Speculation, TierOptions
 from common.protocol.sampling import SamplerSettings
 from tests.backends.exl2.config.test_families import IDS
+from tests.backends.exl2.drafting.references import Mtp, randomised
 from tests.backends.exl2.drafting.support import HEADS, bench_for
 from tests.backends.exl2.factories import error
+from tests.backends.exl2.vision.support import STORY, Built, Seer
+from tests.vision_models import build_vision_model, noise
 
 DEVICES = [pytest.param("cpu", 1e-4), pytest.param("cuda:0", 1e-2, marks=pytest.mark.gpu)]
 # So hot that the shared random numbers mostly decide, and some guesses of a random head are right.
@@ -95,3 +100,36 @@ def test_it_follows_a_model_over_two_devices(pairs, rounds, name, tensor_paralle
     assert all(stage.layers for stage in bench.runner.stages) and bench.runner.stages[1:]
     bench.run(request(0, 40, tokens=8))
     check(pairs(name), rounds[:2], 1e-4)
+
+
+@pytest.mark.parametrize(("device", "bound"), DEVICES)
+def test_mtp_reads_an_image_as_its_model_does(rounds, device, bound, tmp_path, monkeypatch):
+    built = Built(tmp_path, *build_vision_model("qwen3.5", tmp_path))
+    head, seen = randomised(Mtp(built.model), 1), {}
+    save_file(head.tensors(), tmp_path / "mtp.safetensors")
+    monkeypatch.setattr(planner, "choose_depth", lambda *arguments: 1)
+    seer, picture = Seer(tmp_path, [device], speculation=Speculation(mtp=True)), noise(80, 64, 1)
+    seer.run(asked := seer.request(STORY, picture, "Why?"))
+
+    def note(module, arguments, inputs, result):
+        seen.update(inputs, states=result.last_hidden_state)
+
+    built.model.get_decoder().register_forward_hook(note, with_kwargs=True)
+    built.logits(rounds[0].tokens, [picture])
+    first = asked.images[0].span.start
+    seen["inputs_embeds"][0, first] = built.model.get_input_embeddings().weight[asked.prompt[first]]
+    inputs = seen["inputs_embeds"][:, 1:], seen["states"][:, :-1]
+    hidden, _ = head(*inputs, position_ids=seen["position_ids"][..., :-1])
+    assert error(rounds[0].logits, built.model.lm_head(hidden[:, -1])[:, :300]) < bound
+
+
+def test_its_cache_moves_with_a_context_shift(pairs, monkeypatch):
+    bench, shifts = bench_for(pairs("glm").options), []
+    move, values = bench.runner.shift, bench.draft.stage.attention[0].values.unflatten(0, (-1, 16))
+    monkeypatch.setattr(bench.runner, "shift", lambda it: shifts.append(it) or move(it))
+    bench.run(replace(request(0, 200, tokens=1), context_shift=True))
+    before, prompt = values.clone(), [*IDS[:20].tolist(), *IDS[52:210].tolist()]
+    bench.run(GenerationRequest(prompt, HOT, 1, context_shift=True))
+    (shift,) = shifts
+    assert shift.distance == 32 and before[shift.sources[0]].any()
+    assert torch.equal(values[[*shift.targets]], before[[*shift.sources[: len(shift.targets)]]])
