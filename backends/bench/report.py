@@ -71,7 +71,8 @@ def run_benchmark(options: LoadOptions, streams: Iterable[int]) -> Report:
     the memory's limit and its gain depends on the text."""
     logger.info("Measuring the memory's bandwidth")
     bandwidths = measure_bandwidths(options)
-    return asyncio.run(_run(replace(options, speculation=Speculation()), streams, bandwidths))
+    plain = replace(options, speculation=Speculation(mtp=False))
+    return asyncio.run(_run(plain, streams, bandwidths))
 
 
 async def _run(options: LoadOptions, streams: Iterable[int], speeds: dict[str, float]) -> Report:

@@ -64,7 +64,7 @@ def load(
     options = replace(options, window_cache_size=sys.maxsize)
     options = replace(options, speculation=replace(options.speculation, mtp=False))
     runner, info, draft = loader.load(options, on_progress, devices)
-    drafter = DecoderRunner.around(draft) if isinstance(draft, ModelRunner) else None
+    drafter = DecoderRunner.around(draft) if draft else None
     return Loaded(DecoderRunner.around(runner), info, drafter)
 
 

@@ -39,8 +39,8 @@ class Speculation:
     ngram: bool = False  # use n-gram speculation for every request, not only on demand
     ngram_match_min: int = 2  # how many of the newest tokens an earlier place must share
     most_tokens: int = MOST_DRAFT_TOKENS  # draft tokens for a sequence in one step
-    # Whether to load the model's own MTP head, without `draft` or `ngram`. None does so unless
-    # the model would then not fit, or only with a short context.
+    # Whether to load the model's own MTP head, without `draft` or `ngram`. None does so if
+    # both then fit the devices, with a context that is of use.
     mtp: bool | None = None
 
 

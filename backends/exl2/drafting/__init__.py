@@ -49,6 +49,6 @@ def _own_head(options: LoadOptions, main: ModelSpec) -> MtpSpec | None:
     if head is None and settings.mtp:
         logger.warning("draft_model.draft_mode is mtp, but the model's folder has no MTP head.")
     # Most quantisers pass the head over. Its rounding cannot change a reply, and only quantised
-    # experts run inside graphs. But the other kernels would decode int8 anew at every step.
-    rounds = main.weights.is_quantised and options.kernel in ("auto", "cuda")
+    # experts run inside graphs. But these two kernels would decode int8 anew at every step.
+    rounds = main.weights.is_quantised and options.kernel not in ("exllamav2", "torch")
     return head.rounded() if head and rounds else head

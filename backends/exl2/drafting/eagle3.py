@@ -57,7 +57,7 @@ class Eagle3Wiring(Wiring):
 
     def states_of(self, hidden: Tensor) -> Tensor:
         first = hidden.shape[1] // (1 + len(self.config.taps))  # see taps.py
-        streams = saturate(hidden[:, first:].contiguous())
+        streams = saturate(hidden[:, first:].clone())
         if norms := self.tap_norms:
             parts = zip(streams.float().chunk(len(norms), dim=1), norms, strict=True)
             normed = [rms_norm(x, x.shape[1:], norm.weight, norm.eps) for x, norm in parts]

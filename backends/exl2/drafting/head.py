@@ -142,8 +142,10 @@ class DraftHeadSpec(ABC):
     def _embedding(self, host: Host, kernels: Kernels) -> Embedding:
         first, table = host.stages[0], self.model.weights.embedding
         assert first.embedding is not None
-        can_read = first.embedding.table.device in (torch.device("cpu"), kernels.ops.device)
-        if self.shares_embedding(host.spec) and can_read and first.ops.name == kernels.ops.name:
+        # In host memory, only a table that the cuda kernels have pinned suits those kernels.
+        is_near = first.embedding.table.device == kernels.ops.device
+        can_read = is_near or (first.embedding.table.is_cpu and first.ops.name == kernels.ops.name)
+        if self.shares_embedding(host.spec) and can_read:
             return first.embedding
         return replace(first.embedding, table=kernels.ops.embedding_table(table))
 

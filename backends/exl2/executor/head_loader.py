@@ -8,7 +8,7 @@ from backends.exl2.drafting.head import DraftHeadSpec, Host
 from backends.exl2.executor.cuda_graphs import graph_shapes
 from backends.exl2.executor.head_runner import HeadRunner
 from backends.exl2.executor.model_runner import ModelRunner
-from backends.exl2.kernels.devices import on_device
+from backends.exl2.kernels.devices import name_of, on_device
 from backends.exl2.memory.footprint import measure, size_of_experts
 from backends.exl2.memory.load_plan import LoadPlan
 from common.protocol.loading import ModelInfo
@@ -28,18 +28,23 @@ def load_head(
     with on_device(kernels.ops.device):
         stage = head.build(host, kernels, max(graph_shapes()).rows)
     needs = measure(head.model, kernels, planned.chunk_size, planned.batch_size)
-    own = replace(
-        info,
+    own = ModelInfo(
         architecture=head.model.shape.name,
-        weight_bytes=sum(needs.layers)
-        + needs.head,  # a guess reads the output layer, if shared too
-        expert_bytes=size_of_experts(head.model, kernels, layers),
+        max_seq_len=info.max_seq_len,
+        cache_size=info.cache_size,
+        chunk_size=info.chunk_size,
+        max_batch_size=info.max_batch_size,
+        vocab_size=info.vocab_size,
+        device=name_of(kernels.ops.device),
+        kernel=kernels.preferred.name,
+        weight_bytes=sum(needs.layers) + needs.head,  # with a shared output layer: guesses read it
+        rope_scale=head.model.rope_scale,
+        rope_alpha=head.model.rope_alpha or 1,
         cache_mode=head.model.cache_mode,
         cache_bytes=sum(layer.mixer.cache_bytes for layer in stage.layers),
+        expert_bytes=size_of_experts(head.model, kernels, layers),
+        expert_share=info.expert_share,
         window_cache_size=window_cache_size,
-        states=0,
-        state_bytes=0,
-        split="none",
     )
     logger.info("Guesses come from {} (draft_model.draft_mode).", _NAMES[head.kind])
     # Only a model's own head was trained on its images' features.

@@ -12,53 +12,48 @@ from backends.exl2.vision.step_images import Vision, images_in
 from common.protocol.loading import ModelInfo
 
 
-class HeadRunner:
+class HeadRunner(ModelRunner):
     """The `DraftHead` of a `DraftStage`. With `vision`, it sees images as its model does."""
 
     def __init__(
         self, stage: DraftStage, info: ModelInfo, hidden: int, vision: Vision | None
     ) -> None:
+        super().__init__([stage], info, hidden, vision)
         self.info = info
-        self.stage = stage
-        self.sampling = stage.ops.sampling
         self.has_cache = bool(stage.attention)
+        self._stage = stage
         self._hidden = hidden
-        self._runner = ModelRunner([stage], info, hidden, vision)
 
     def follow(self, chunks: Sequence[Chunk], sampled: Tensor | None, hidden: Tensor) -> Tensor:
         chunks = [_with_next_features(chunk) if images_in(chunk) else chunk for chunk in chunks]
         count = max((index for index, chunk in enumerate(chunks, 1) if chunk.last), default=0)
         rows = sum(chunk.size for chunk in chunks[:count])
-        states_of = self.stage.wiring.states_of
+        states_of = self._stage.wiring.states_of
         with on_device(hidden.device):
             # No guess comes from the chunks after those, so they need only fill the cache.
             if chunks[count:] and self.has_cache:
-                self._run(chunks[count:], sampled, states_of(hidden[rows:]), caches_only=True)
-            return self._run(chunks[:count], sampled, states_of(hidden[:rows])) if rows else hidden
+                self._read(chunks[count:], sampled, states_of(hidden[rows:]), caches_only=True)
+            return self._read(chunks[:count], sampled, states_of(hidden[:rows])) if rows else hidden
 
     def advance(self, chunks: Sequence[Chunk], sampled: Tensor, hidden: Tensor) -> Tensor:
-        return self._run(chunks, sampled, hidden[:, self._hidden :])
+        return self._read(chunks, sampled, hidden[:, self._hidden :])
 
     def shift(self, shift: Shift) -> None:
         if self.has_cache:
-            self.stage.state_input.clear()  # the model's states for the short seam are not kept
-            self._runner.shift(shift)
+            self._stage.state_input.clear()  # the model's states for the short seam are not kept
+            super().shift(shift)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._runner.logits(hidden)
-
-    def synchronise(self) -> None:
-        self._runner.synchronise()
-
-    def _run(
+    def _read(
         self,
         chunks: Sequence[Chunk],
         sampled: Tensor | None,
         states: Tensor,
         caches_only: bool = False,
     ) -> Tensor:
-        self.stage.state_input.write(states)
-        return self._runner.execute(SchedulerOutput(tuple(chunks), caches_only), sampled)
+        self._stage.state_input.write(states)
+        # Not through `execute`, which may cut a step: each part would read the first one's states.
+        ids = self._none_sampled if sampled is None else sampled
+        return self._run(SchedulerOutput(tuple(chunks), caches_only), ids)
 
 
 def _with_next_features(chunk: Chunk) -> Chunk:

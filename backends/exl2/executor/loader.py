@@ -15,7 +15,6 @@ from backends.engine.speculation.draft_states import DRAFT_STATES
 from backends.exl2.drafting.taps import tapped
 from backends.exl2.executor.context_shift import most_shifts
 from backends.exl2.executor.head_loader import load_head
-from backends.exl2.executor.head_runner import HeadRunner
 from backends.exl2.executor.model_runner import ModelRunner
 from backends.exl2.executor.tensor_parallel import TensorParallelRunner, with_kernels_for_shards
 from backends.exl2.executor.tier_setup import open_tiers
@@ -42,7 +41,7 @@ class Loaded(NamedTuple):
 
     runner: ModelRunner
     info: ModelInfo
-    draft: ModelRunner | HeadRunner | None = None
+    draft: ModelRunner | None = None
 
 
 def load(
@@ -79,7 +78,6 @@ def _unchanged(folders: list[Path]) -> Iterator[None]:
 def _load(options: LoadOptions, on_progress: OnProgress, devices: Sequence[torch.device]) -> Loaded:
     planned = plan_load(options, devices)
     plan, chunk_size, shape = planned.plan, planned.chunk_size, planned.main.model.shape
-    draft: ModelRunner | HeadRunner | None
     draft, draft_info = _load_draft_model(planned, on_progress)
     if options.speculation.draft and not draft:
         on_progress(1, 1)  # it is left out, or a head that comes last, so its count ends here
@@ -87,11 +85,9 @@ def _load(options: LoadOptions, on_progress: OnProgress, devices: Sequence[torch
     vision = load_vision(planned.tower, first_device) if planned.tower else None
     main = with_kernels_for_shards(planned.main, options)
     runner, info, _ = _build(main, planned, plan.sizes, on_progress, vision)
-    cached = runner.stages
     if head := planned.draft_head:
         draft = load_head(head, planned, runner, info)
         draft_info, info = draft.info, replace(info, draft_head=head.kind)
-        cached = [*cached, draft.stage]
     # A double chunk would push every other chat out of a window cache.
     may_double = plan.spare_chunk_tokens >= chunk_size and not info.window_cache_size
     extra_chunk = chunk_size if may_double else 0
@@ -100,6 +96,7 @@ def _load(options: LoadOptions, on_progress: OnProgress, devices: Sequence[torch
         for share in plan.shares
     ]
     runner.take_adapters(shape, options.adapter_slots, room)
+    cached = [*runner.stages, *(draft.stages if draft and head else ())]
     runner.movers = open_tiers(options, planned.main.model, info, cached)
     if options.shares_memory:
         for part, share in zip(planned.main.parts, plan.shares, strict=True):

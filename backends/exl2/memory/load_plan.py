@@ -83,7 +83,9 @@ def plan_load(
     if not draft or options.speculation.draft or options.speculation.mtp:
         return plan_with(draft)
     with suppress(NoRoomError):
-        if not (planned := plan_with(draft)).plan.is_cramped:
+        planned = plan_with(draft)
+        # In host memory, each guess that is checked would read experts of its own.
+        if not (planned.plan.is_cramped or planned.plan.offload):
             return planned
     logger.info("There is too little memory for the MTP head, so the load is planned without it.")
     return plan_with(None)

@@ -1,6 +1,7 @@
 """Which head a load takes, what it plans for it, and what it says of one that does not suit."""
 
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -10,12 +11,14 @@ from safetensors.torch import load_file, save_file
 from backends.exl2.conversion.quantise import quantise_model
 from backends.exl2.drafting.mtp import find_mtp
 from backends.exl2.executor.loader import load
+from backends.exl2.memory import autosplit, offload
 from backends.exl2.memory.load_plan import plan_load
 from backends.exl2.spec.model import ModelSpec
 from common.errors import LoadError, NoRoomError
 from common.protocol.generation import GenerationRequest
 from common.protocol.loading import DraftOptions, LoadOptions, Speculation, TierOptions
 from common.protocol.sampling import SamplerSettings
+from tests.backends.exl2.cards import card, install
 from tests.backends.exl2.drafting.support import TRAINED, bench_for
 from tests.backends.exl2.factories import error
 from tests.backends.exl2.formats.packers import edit_config
@@ -47,6 +50,16 @@ def test_without_room_for_the_head_the_model_loads_alone_unless_the_head_was_ask
     assert head_of(folder, free) is None
     with pytest.raises(NoRoomError):
         head_of(folder, free, mtp=True)
+
+
+def test_nothing_is_offloaded_to_make_room_for_it(pairs, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(autosplit, "headroom", lambda: 0)
+    monkeypatch.setattr(offload, "measured_host_bandwidth", lambda: 1e6)
+    options = LoadOptions(pairs("qwen experts").options.folder, 256, kernel="torch", offload=True)
+    (whole,) = plan_load(options, gpus := install(monkeypatch, card())).plan.shares
+    planned = plan_load(options, gpus, [whole.needed - 1])
+    assert planned.draft_head is planned.plan.offload is None
 
 
 @pytest.mark.parametrize("name", ["qwen", "glm latent", "speculators", "clusters"])

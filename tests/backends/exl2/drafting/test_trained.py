@@ -92,6 +92,8 @@ def test_replies_are_the_same_as_without_it(seed, device):
     groups = [random_group(rng, stems) for _ in range(12)]
     plain = bench_for(replace(OPTIONS, cache_size=4096, speculation=Speculation(mtp=False)), device)
     tight = bench_for(replace(OPTIONS, max_batch_size=4, tiers=TierOptions(1 << 24)), device)
+    if seed % 2:
+        tight.runner.overlaps = lambda step: True  # as on a GPU
     for bench in plain, tight:
         for group in groups:
             bench.submit(*group)

@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 
 from backends.engine.speculation import planner
 from backends.engine.speculation.draft_sampler import DraftSampler
+from backends.exl2.executor import model_runner
 from backends.exl2.executor.head_runner import HeadRunner
+from backends.exl2.executor.micro_batches import invariant_parts
 from common.protocol.generation import GenerationRequest
 from common.protocol.loading import Speculation, TierOptions
 from common.protocol.sampling import SamplerSettings
@@ -92,6 +94,15 @@ def test_its_cache_comes_back_from_host_memory(pairs, rounds, name, device, boun
     check(pairs(name), rounds[:3], bound)
 
 
+def test_steps_may_overlap_and_be_cut_as_on_a_gpu(pairs, rounds, monkeypatch):
+    monkeypatch.setattr(model_runner, "invariant_parts", lambda step, _: invariant_parts(step, 16))
+    bench = bench_for(pairs("qwen").options)
+    monkeypatch.setattr(bench.runner, "overlaps", lambda step: True)
+    bench.run(request(0, 14, tokens=8), request(20, 34, tokens=8))
+    assert len({each.tokens[0] for each in rounds[:2]}) == 2
+    check(pairs("qwen"), rounds[:4], 1e-4)
+
+
 @pytest.mark.parametrize("tensor_parallel", [False, True])
 @pytest.mark.parametrize("name", ["glm", "eagle3"])
 def test_it_follows_a_model_over_two_devices(pairs, rounds, name, tensor_parallel):
@@ -125,7 +136,10 @@ def test_mtp_reads_an_image_as_its_model_does(rounds, device, bound, tmp_path, m
 
 def test_its_cache_moves_with_a_context_shift(pairs, monkeypatch):
     bench, shifts = bench_for(pairs("glm").options), []
-    move, values = bench.runner.shift, bench.draft.stage.attention[0].values.unflatten(0, (-1, 16))
+    move, values = (
+        bench.runner.shift,
+        bench.draft.stages[0].attention[0].values.unflatten(0, (-1, 16)),
+    )
     monkeypatch.setattr(bench.runner, "shift", lambda it: shifts.append(it) or move(it))
     bench.run(replace(request(0, 200, tokens=1), context_shift=True))
     before, prompt = values.clone(), [*IDS[:20].tolist(), *IDS[52:210].tolist()]
