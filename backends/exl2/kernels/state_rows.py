@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from backends.engine.scheduling.pages import PAGE_SIZE
 from backends.engine.scheduling.step import Chunk
 
 NO_STATE = -1  # as a source, a state of zeros
@@ -29,26 +30,35 @@ class StateRows:
     sources: Tensor  # the state before the row's chunk
     depths: Tensor  # how many rows of its chunk come before it
     targets: Tensor  # where the state after it is written
+    by_pages: Tensor  # whether its chunk is a prompt's, with no target in the midst of a page
+    ends: Tensor  # not by row: where each chunk ends, and then the number of rows
 
     @staticmethod
     def pack(chunks: Sequence[Chunk], rows: int) -> "array[int]":
         sources, targets = array("i", [NO_STATE]) * rows, array("i", [NO_STATE]) * rows
-        depths, first = array("i", [0]) * rows, 0
+        depths, by_pages = array("i", [0]) * rows, array("i", [0]) * rows
+        ends, first = array("i"), 0
         for chunk in chunks:
             assert chunk.states is not None, "a recurrent model's chunks need states"
             source, written = chunk.states
             own = slice(first, first := first + chunk.size)
             depths[own] = array("i", range(chunk.size))
+            ends.append(own.stop)
+            if chunk.is_prefill and all(end % PAGE_SIZE == 0 for end in {*written} - {chunk.end}):
+                by_pages[own] = array("i", [1]) * chunk.size
             if source is not None:
                 sources[own] = array("i", [source]) * chunk.size
             for end, state in written.items():
                 targets[own.start + end - chunk.start - 1] = state
-        return sources + depths + targets
+        ends.extend(range(first + 1, rows + 1))
+        return (
+            sources + depths + targets + by_pages + ends + array("i", [rows]) * (rows - len(ends))
+        )
 
     @classmethod
     def split_off(cls, packed: Tensor, rows: int) -> tuple[Self, Tensor]:
         """Views what `pack` made, and gives the rest."""
-        return cls(*packed[: 3 * rows].view(3, rows)), packed[3 * rows :]
+        return cls(*packed[: 5 * rows].view(5, rows)), packed[5 * rows :]
 
     @property
     def columns(self) -> tuple[Tensor, Tensor, Tensor]:

@@ -24,6 +24,14 @@ INLINE uint4 to_halves(const float (&v)[8]) {
   return uint4{to_pair(v[0], v[1]), to_pair(v[2], v[3]), to_pair(v[4], v[5]), to_pair(v[6], v[7])};
 }
 
+// Two neighbouring results of `mma`, as the A operand of another.
+template <int TILES>
+INLINE void to_operand(u32 (&a)[4], const float (&results)[TILES][4], int first_tile) {
+#pragma unroll
+  for (int r = 0; r < 4; r++)
+    a[r] = to_pair(results[first_tile + r / 2][r % 2 * 2], results[first_tile + r / 2][r % 2 * 2 + 1]);
+}
+
 // Rotates groups of 32 or 128 values, which neighbouring lanes hold COUNT each. It is its own inverse.
 template <int SIZE = 32, int COUNT>
 INLINE void hadamard(float (&values)[COUNT]) {

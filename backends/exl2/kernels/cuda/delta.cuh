@@ -16,7 +16,7 @@ constexpr int PER_LANE = DIM / 32;
 
 // What a value head takes from a token, beside its vectors.
 struct alignas(16) Rates {
-  float beta, decay;
+  float beta, decay, log_decay;  // the logarithm is to base 2
   int target;
 };
 
@@ -25,3 +25,17 @@ template <typename T, int COUNT = PER_LANE>
 struct alignas(COUNT % 4 ? (COUNT & -COUNT) * sizeof(T) : 4 * sizeof(T)) Several {
   T each[COUNT];
 };
+
+INLINE int key_head_of(int value_head) { return value_head / (VALUE_HEADS / KEY_HEADS); }
+
+// The convolution gives a row of floats. If its chunk goes by pages, that row starts with halves.
+INLINE u16* halves_of(const float* mixed, int row) { return (u16*)(mixed + (size_t)row * CHANNELS); }
+
+// Starts a copy to shared memory, which so many neighbouring threads share.
+template <int SHARING, typename Field>
+INLINE void copy(Field& target, const void* source) {
+#pragma unroll
+  for (int first = 0; first < sizeof target / 16; first += SHARING)
+    if (const int piece = first + threadIdx.x % SHARING; piece < sizeof target / 16)
+      copy_async((u16*)&target + 8 * piece, (const u16*)source + 8 * piece);
+}

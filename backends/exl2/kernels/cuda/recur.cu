@@ -2,11 +2,11 @@
 //
 // The rows of a head's matrix do not depend on each other. LANES threads keep OWN_ROWS of them in
 // registers for a whole chunk, and write them out wherever a token has a target. The tokens pass
-// through shared memory a RUN at a time, each run arriving while the one before is in use. The
-// blocks of a chunk's first token do all of that chunk's work.
-// Grid: (DIM / ROWS, VALUE_HEADS, tokens).
+// through shared memory a RUN at a time, each run arriving while the one before is in use.
+// Grid: (DIM / ROWS, VALUE_HEADS, any number), which take the chunks in turn.
 #include <delta.cuh>
 
+constexpr int ROWS = 32, OWN_ROWS = 2, LANES = 8;
 constexpr int THREADS = ROWS / OWN_ROWS * LANES, PIECES = DIM / 4 / LANES, RUN = DIM > 128 ? 8 : 16;
 constexpr int SHARING = THREADS / RUN;  // threads copy a token
 
@@ -14,14 +14,6 @@ struct Token {
   float4 query[DIM / 4], key[DIM / 4], values[ROWS / 4];
   Rates rates;
 };
-
-template <typename Field>
-INLINE void copy(Field& target, const void* source) {
-#pragma unroll
-  for (int first = 0; first < sizeof target / 16; first += SHARING)
-    if (const int piece = first + threadIdx.x % SHARING; piece < sizeof target / 16)
-      copy_async((u16*)&target + 8 * piece, (const u16*)source + 8 * piece);
-}
 
 // A thread's part of a row, or of a key or query, is every LANES-th piece.
 INLINE float dot(const float4 (&row)[PIECES], const float4* vector) {
@@ -50,26 +42,15 @@ INLINE float advance(float4 (&row)[PIECES], const Token& token, float value) {
   return dot(row, token.query + threadIdx.x % LANES);
 }
 
-// How many tokens the chunk has that starts at `depths`, of at most `most`.
-INLINE int chunk_length(const int* depths, int most) {
-  int last = 0;
-  for (int step = most > 1 && depths[1] ? 1 << 20 : 0; step; step /= 2)
-    if (last + step < most && depths[last + step] == last + step) last += step;
-  return last + 1;
-}
-
-KERNEL(THREADS) recur(const float* mixed, const Rates* rates, float* states, const int* sources,
-                      const int* depths, int tokens, float* results) {
-  begin_overlap();
-  const int first = blockIdx.z, head = blockIdx.y, lane = threadIdx.x % LANES;
-  if (depths[first]) return;
-  const int end = first + chunk_length(depths + first, tokens - first);
+INLINE void take_chunk(int first, int end, const float* mixed, const Rates* rates, float* states, int source,
+                       float* results) {
+  const int head = blockIdx.y, lane = threadIdx.x % LANES;
   const int first_row = head * DIM + blockIdx.x * ROWS, own_row = threadIdx.x / LANES * OWN_ROWS;
   const auto piece_in = [&](int state, int i) -> float4& {
     return ((float4*)(states + state * STATE_SIZE + (first_row + own_row) * DIM))[i * LANES + lane];
   };
   float4 held[OWN_ROWS][PIECES] = {};
-  if (const int source = sources[first]; source != NO_STATE)
+  if (source != NO_STATE)
 #pragma unroll
     for (int i = 0; i < OWN_ROWS * PIECES; i++) held[i / PIECES][i % PIECES] = piece_in(source, i);
 
@@ -78,10 +59,11 @@ KERNEL(THREADS) recur(const float* mixed, const Rates* rates, float* states, con
     const int at = start + threadIdx.x / SHARING;
     if (at >= end) return;
     const float* own = mixed + (size_t)at * CHANNELS;
-    const int key_head = head / (VALUE_HEADS / KEY_HEADS);
     Token& token = run[at - start];
-    copy(token.query, own + key_head * DIM), copy(token.key, own + (KEY_HEADS + key_head) * DIM);
-    copy(token.values, own + 2 * KEY_HEADS * DIM + first_row), copy(token.rates, rates + at * VALUE_HEADS + head);
+    copy<SHARING>(token.query, own + key_head_of(head) * DIM);
+    copy<SHARING>(token.key, own + (KEY_HEADS + key_head_of(head)) * DIM);
+    copy<SHARING>(token.values, own + 2 * KEY_HEADS * DIM + first_row);
+    copy<SHARING>(token.rates, rates + at * VALUE_HEADS + head);
   };
   wait_for_input();
   fetch(runs[0], first);
@@ -90,25 +72,30 @@ KERNEL(THREADS) recur(const float* mixed, const Rates* rates, float* states, con
     wait_for_copies();
     __syncthreads();
     fetch(runs[turn ^ 1], start + RUN);
-    const Token* run = runs[turn];
-    const auto take = [&](int i) {
-      Several<float, OWN_ROWS> own = ((const Several<float, OWN_ROWS>*)run[i].values)[own_row / OWN_ROWS];
-#pragma unroll
-      for (int r = 0; r < OWN_ROWS; r++) own.each[r] = advance(held[r], run[i], own.each[r]);
-      if (!lane) *(Several<float, OWN_ROWS>*)(results + (size_t)(start + i) * WIDTH + first_row + own_row) = own;
-    };
-    // Most runs write no state. Without that branch, each token's work overlaps the next's.
-    if (start + RUN < end && !warp_sum(run[threadIdx.x % RUN].rates.target != NO_STATE)) {
-#pragma unroll 8
-      for (int i = 0; i < RUN; i++) take(i);
-      continue;
-    }
 #pragma unroll 1
-    for (int i = 0; i < min(end - start, RUN); i++) {
-      take(i);
-      if (const int target = run[i].rates.target; target != NO_STATE)
+    for (int at = start; at < min(end, start + RUN); at++) {
+      const Token& token = runs[turn][at - start];
+      Several<float, OWN_ROWS> own = ((const Several<float, OWN_ROWS>*)token.values)[own_row / OWN_ROWS];
 #pragma unroll
-        for (int j = 0; j < OWN_ROWS * PIECES; j++) piece_in(target, j) = held[j / PIECES][j % PIECES];
+      for (int r = 0; r < OWN_ROWS; r++) own.each[r] = advance(held[r], token, own.each[r]);
+      if (!lane) *(Several<float, OWN_ROWS>*)(results + (size_t)at * WIDTH + first_row + own_row) = own;
+      if (const int target = token.rates.target; target != NO_STATE)
+#pragma unroll
+        for (int i = 0; i < OWN_ROWS * PIECES; i++) piece_in(target, i) = held[i / PIECES][i % PIECES];
     }
   }
+}
+
+// It leaves the chunks that go `by_pages`, unless that is null.
+KERNEL(THREADS) recur(const float* mixed, const Rates* rates, float* states, const int* sources,
+                      const int* ends, const int* by_pages, int tokens, float* results) {
+  begin_overlap();
+#pragma unroll 1
+  for (int chunk = blockIdx.z; chunk < tokens; chunk += gridDim.z) {
+    const int first = chunk ? ends[chunk - 1] : 0, end = ends[chunk];
+    if (first == tokens) break;
+    if (!by_pages || !by_pages[first]) take_chunk(first, end, mixed, rates, states, sources[first], results);
+    __syncthreads();
+  }
+  wait_for_input();
 }

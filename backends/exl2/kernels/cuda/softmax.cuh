@@ -57,14 +57,6 @@ struct Softmax {
   }
 };
 
-// The weights of 16 keys, as the A operand of their product with the values.
-template <int TILES>
-INLINE void to_operand(u32 (&a)[4], const float (&weights)[TILES][4], int first_tile) {
-#pragma unroll
-  for (int r = 0; r < 4; r++)
-    a[r] = to_pair(weights[first_tile + r / 2][r % 2 * 2], weights[first_tile + r / 2][r % 2 * 2 + 1]);
-}
-
 // A block's rows are (token, head) pairs of one chunk that share a key-value head. The chunks lie
 // between a step's `bounds`, and each takes as many blocks as it needs, its longest work first.
 // Grid: (KV_HEADS, at least the blocks of all chunks).
