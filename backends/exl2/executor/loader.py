@@ -131,14 +131,26 @@ def _build(
     on_progress: OnProgress,
     vision: Vision | None = None,
 ) -> Loaded:
-    shape, division = placement.model.shape, placement.division
-    model, loaded = placement.model.stretched(sizes.max_seq_len), count(1)
-    modules = 1 + sum(len(part.layers) for part in placement.parts)
+    model = placement.model.stretched(sizes.max_seq_len)
+    placement, hidden = placement._replace(model=model), model.shape.hidden
     taps = planned.draft_head.taps if planned.draft_head else ()
-    stages, weight_bytes, cache_bytes, expert_bytes = list[Stage](), 0, 0, 0
+    stages, gpu_bytes = _build_stages(placement, sizes, taps, on_progress)
+    info = _describe(placement, planned, sizes, stages, gpu_bytes)
+    if division := placement.division:
+        shards = [Shard.of(model, division, rank) for rank in range(len(stages))]
+        return Loaded(TensorParallelRunner(shards, stages, info, vision), info)
+    return Loaded(ModelRunner(stages, info, (1 + len(taps)) * hidden, vision), info)
+
+
+def _build_stages(
+    placement: ModelPlacement, sizes: Sizes, taps: Sequence[int], on_progress: OnProgress
+) -> tuple[list[Stage], int]:
+    """Each device's stage, and the bytes that their weights have taken on GPUs."""
+    model, division, loaded = placement.model, placement.division, count(1)
+    modules = 1 + sum(len(part.layers) for part in placement.parts)
+    stages, gpu_bytes = list[Stage](), 0
     for index, (kernels, layers, has_head) in enumerate(placement.parts):
-        device = kernels.ops.device
-        with on_device(device):
+        with on_device(device := kernels.ops.device):
             before = _allocated(device)
             stage = build_stage(
                 Shard.of(model, division, index) if division else model,
@@ -150,19 +162,27 @@ def _build(
                 sizes.window_cache_size,
                 sizes.states,
             )
-        stages.append(tapped(stage, layers.start, taps, shape.hidden) if taps else stage)
-        if division and not has_head:
-            model = _with_table_of(stage, model)
-            layers = range(0)  # the last device counts each layer, whole
-        expert_bytes += size_of_experts(model, kernels, layers)
-        cache_bytes += (own := sum(layer.mixer.cache_bytes for layer in stage.layers))
+        stages.append(tapped(stage, layers.start, taps, model.shape.hidden) if taps else stage)
         if device.type == "cuda":
-            weight_bytes += _allocated(device) - before - own
-        else:
+            gpu_bytes += _allocated(device) - before - _cache_bytes(stage)
+        if division:
+            model = _with_table_of(stage, model)
+    return stages, gpu_bytes
+
+
+def _describe(
+    placement: ModelPlacement, planned: LoadPlan, sizes: Sizes, stages: list[Stage], gpu_bytes: int
+) -> ModelInfo:
+    model, shape = placement.model, placement.model.shape
+    cpu_bytes = expert_bytes = 0
+    # Every part of a tensor split lists all the layers, so one stands for all.
+    for kernels, layers, has_head in placement.parts[-1 if placement.division else 0 :]:
+        expert_bytes += size_of_experts(model, kernels, layers)
+        if kernels.ops.device.type != "cuda":
             needs = measure(model, kernels, planned.chunk_size, planned.batch_size)
-            weight_bytes += sum(needs.layers[layers.start : layers.stop]) + has_head * needs.head
+            cpu_bytes += sum(needs.layers[layers.start : layers.stop]) + has_head * needs.head
     state_bytes = sum(own.nbytes for stage in stages for own in stage.states)
-    info = ModelInfo(
+    return ModelInfo(
         architecture=shape.name,
         max_seq_len=sizes.max_seq_len,
         cache_size=sizes.cache_size,
@@ -171,11 +191,11 @@ def _build(
         vocab_size=shape.vocab_size,
         device=" + ".join(name_of(stage.ops.device) for stage in stages),
         kernel=placement.parts[0].kernels.for_matrices(*model.weights.layers[0].qkv).name,
-        weight_bytes=weight_bytes,
+        weight_bytes=gpu_bytes + cpu_bytes,
         rope_scale=model.rope_scale,
         rope_alpha=model.rope_alpha or 1,
         cache_mode=model.cache_mode,
-        cache_bytes=cache_bytes - state_bytes,
+        cache_bytes=sum(map(_cache_bytes, stages)) - state_bytes,
         expert_bytes=expert_bytes,
         expert_share=shape.experts.per_token / shape.experts.count if shape.experts else 1.0,
         window_cache_size=sizes.window_cache_size,
@@ -183,14 +203,14 @@ def _build(
         states=sizes.states,
         state_bytes=state_bytes,
         most_shifts=0 if sizes.window_cache_size or sizes.states else most_shifts(model),
-        split="tensor" if division else "layer" if stages[1:] else "none",
+        split="tensor" if placement.division else "layer" if stages[1:] else "none",
         deterministic=placement.parts[0].kernels.is_deterministic,
         offloaded_bytes=placement.offloaded_bytes,
     )
-    if division:
-        shards = [Shard.of(model, division, rank) for rank in range(len(stages))]
-        return Loaded(TensorParallelRunner(shards, stages, info, vision), info)
-    return Loaded(ModelRunner(stages, info, (1 + len(taps)) * shape.hidden, vision), info)
+
+
+def _cache_bytes(stage: Stage) -> int:
+    return sum(layer.mixer.cache_bytes for layer in stage.layers)
 
 
 def _with_table_of(stage: Stage, model: ModelSpec) -> ModelSpec:

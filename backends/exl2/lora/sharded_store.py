@@ -35,7 +35,7 @@ class ShardedAdapterStore(AdapterStore):
                     part = LowRank(shrink[:, own], expand)
                 else:
                     part = LowRank(shrink, expand[own])
-                cut[rank.index * self.shape.layers + layer, target] = part
+                cut[rank.number * self.shape.layers + layer, target] = part
         super().load(slot, cut)
 
     def adapted(self, index: int, tiles: Tensor) -> Stage:

@@ -24,7 +24,7 @@ class Rank(NamedTuple):
     """
 
     exchange: Exchange
-    index: int
+    number: int
     stage: Stage  # as it was built
     has_own_heads: bool
     trades: list[Tensor | None]  # by layer: the places for `all_to_all`, if it needs one
@@ -37,12 +37,12 @@ class Rank(NamedTuple):
     def _joined(self, layer: DecoderLayer, trade: Tensor | None) -> DecoderLayer:
         def output(x: Tensor) -> Tensor:
             if trade is not None:
-                x = self.exchange.all_to_all(self.index, x, trade)
+                x = self.exchange.all_to_all(self.number, x, trade)
             y = layer.mixer.output.apply(x)
-            return self.exchange.all_reduce(self.index, y if self.has_own_heads else y.zero_())
+            return self.exchange.all_reduce(self.number, y if self.has_own_heads else y.zero_())
 
         def mlp(x: Tensor) -> Tensor:
-            return self.exchange.all_reduce(self.index, layer.mlp.apply(x))
+            return self.exchange.all_reduce(self.number, layer.mlp.apply(x))
 
         return layer._replace(
             mixer=layer.mixer._replace(output=Projection(output, layer.mixer.output.places)),

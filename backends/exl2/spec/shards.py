@@ -106,7 +106,8 @@ class Shard(ModelSpec):
             and replace(delta, key_heads=own(delta.key_heads), value_heads=own(delta.value_heads)),
         )
         given = {field.name: getattr(model, field.name) for field in fields(ModelSpec)}
-        return cls(**given | {"shape": shape}, whole=whole, division=division, rank=rank)
+        given["shape"] = shape
+        return cls(**given, whole=whole, division=division, rank=rank)
 
     @property
     def has_own_heads(self) -> bool:
