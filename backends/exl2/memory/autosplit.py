@@ -97,6 +97,8 @@ def plan_for(
 
     def by_tensor() -> Plan | None:
         peers = [index for index in order if index not in old]
+        if options.tensor_parallel and order[1:] and not peers[1:]:
+            warn_of_layer_split("only one GPU is as new as Turing")
         if not (tensor_placer_for and peers[1:] and (placer := tensor_placer_for(peers))):
             return None
         with suppress(NoRoomError):

@@ -10,6 +10,7 @@ from backends.exl2.memory.plan import GIB, MIB
 from backends.exl2.memory.tensor_plan import DivisibleBytes, TensorPlacer
 from common.protocol.loading import LoadOptions
 from tests.backends.exl2.cards import card, install
+from tests.backends.exl2.memory.test_autosplit import P40
 from tests.backends.exl2.memory.test_balance import RTX_3060
 from tests.backends.exl2.memory.test_plan import CONTEXT, LAYER_WEIGHTS, seventy_b
 
@@ -73,3 +74,13 @@ def test_a_card_too_small_for_a_share_leaves_a_layer_split(monkeypatch, warnings
     found = plan_on(install(monkeypatch, card(), card(), card(free_gib=2)))
     assert found.split == "layer" and found.shares[0].weights > 15 * GIB
     assert "split by layer: the devices have too little memory" in warnings[0]
+
+
+def test_an_old_card_gets_no_share(monkeypatch, warnings):
+    def used(*cards):
+        found = plan_on(install(monkeypatch, *cards), tensor_parallel=True)
+        return found.split, [share.device.index for share in found.shares]
+
+    assert used(card(), P40, card()) == ("tensor", [0, 2]) and not warnings
+    assert used(P40, card()) == ("layer", [1, 0])
+    assert "split by layer: only one GPU is as new as Turing" in warnings[0]
