@@ -75,9 +75,8 @@ class Eagle3Wiring(Wiring):
         if caches_only:
             layer.mixer.fill_cache(ops, x, batch)
             return normed, normed
-        residual = (normed if self.config.norm_before_residual else states).to(
-            torch.float32, copy=True
-        )
+        start = normed if self.config.norm_before_residual else states
+        residual = start.to(torch.float32, copy=True)
         mixed = Update(layer.mixer.forward(ops, x, batch))
         y = layer.mlp.apply(ops.add_norm(residual, mixed, layer.mlp_norm, layer.mlp.places))
         hidden = ops.add_norm(residual, Update(y), head.norm, None)
@@ -129,6 +128,15 @@ class Eagle3Spec(DraftHeadSpec):
 
 
 class _Eagle3Reader(WeightReader):
+    def tap_norms(self, taps: int, width: int) -> list[Norm]:
+        """Those that the folder has, for so many streams of that width."""
+        widths = {"input_norm": taps * width} | {f"fc_norm.{tap}": width for tap in range(taps)}
+        return [
+            Norm(self.tensor(key, size).float(), self._shape.norm_eps)
+            for name, size in widths.items()
+            if (key := f"{name}.weight") in self._checkpoint
+        ]
+
     def _qkv(self, key: str) -> tuple[Matrix, ...]:
         shape = self._shape
         heads = {"q_proj": shape.heads, "k_proj": shape.kv_heads, "v_proj": shape.kv_heads}
@@ -156,11 +164,8 @@ def read_eagle3(options: DraftOptions, raw: RawConfig, main: ModelSpec) -> Eagle
     if (made_for := raw.get("target_hidden_size") or shape.hidden) != main.shape.hidden:
         raise _mismatch(options, f"a hidden size of {made_for}")
     checkpoint, vocabulary = Checkpoint(options.folder, raw, _RENAMES), main.shape.vocab_size
-    reader, embedding, head = (
-        _Eagle3Reader(checkpoint, shape),
-        main.weights.embedding,
-        main.weights.head,
-    )
+    reader = _Eagle3Reader(checkpoint, shape)
+    embedding, head = main.weights.embedding, main.weights.head
     if has_matrix(checkpoint, "embed_tokens") or shape.hidden != main.shape.hidden:
         embedding = reader.table("embed_tokens", vocabulary)
     outputs, tokens = config.draft_vocab_size or shape.vocab_size, None
@@ -172,19 +177,14 @@ def read_eagle3(options: DraftOptions, raw: RawConfig, main: ModelSpec) -> Eagle
             raise _mismatch(options, "another vocabulary")
     weights = Weights(embedding, None, [reader.layer(0, "layers.0")], reader.norm("norm"), head)
     # Many claim the short context that they were trained with, and a stretch would only hurt.
-    mode = cache_mode_for(shape, options.cache_mode)
-    model = ModelSpec(shape, weights, mode, options.rope_scale, options.rope_alpha or 1)
-    streams = len(config.taps) * main.shape.hidden
-    names = [f"fc_norm.{index}" for index in range(len(config.taps))]
-    widths = {"input_norm": streams} | dict.fromkeys(names, main.shape.hidden)
-    tap_norms = [
-        Norm(reader.tensor(f"{name}.weight", width).float(), shape.norm_eps)
-        for name, width in widths.items()
-        if f"{name}.weight" in checkpoint
-    ]
-    projection = reader.matrix("fc", streams, shape.hidden)
+    rope = options.rope_scale, options.rope_alpha or 1
     return Eagle3Spec(
-        model, config, tap_norms, projection, reader.norm("layers.0.hidden_norm"), tokens
+        ModelSpec(shape, weights, cache_mode_for(shape, options.cache_mode), *rope),
+        config,
+        reader.tap_norms(len(config.taps), main.shape.hidden),
+        reader.matrix("fc", len(config.taps) * main.shape.hidden, shape.hidden),
+        reader.norm("layers.0.hidden_norm"),
+        tokens,
     )
 
 

@@ -75,8 +75,9 @@ def test_a_conversion_keeps_the_head(method, device, tmp_path):
 
 def random_group(rng, stems):
     """A request, or its choices, which may share a prefix, go back, or have a negative prompt."""
-    prompt = rng.choice(stems)[: rng.choice([16, 33, 64, 90])] + rng.choices(SYMBOLS, k=2)
+    prompt = rng.choice(stems)[: rng.choice([16, 64, 90, 150])] + rng.choices(SYMBOLS, k=2)
     sampler = SamplerSettings(temperature=rng.choice([0, 1, 4]), allowed_tokens=frozenset(SYMBOLS))
+    sampler = replace(sampler, presence_penalty=rng.choice([0, 20]))  # which the head ignores
     banned = "".join(rng.sample(LETTERS, 2))
     extras = [{}, {"banned_strings": (banned,)}, {"cfg_scale": 2, "negative_prompt": prompt[:9]}]
     request = GenerationRequest(prompt, sampler, rng.randint(1, 50), **rng.choice(extras))
@@ -88,16 +89,19 @@ def random_group(rng, stems):
 @pytest.mark.parametrize("seed", range(2))
 def test_replies_are_the_same_as_without_it(seed, device):
     rng = random.Random(seed)
-    stems = [rng.choices(SYMBOLS, k=90) for _ in range(3)]
-    groups = [random_group(rng, stems) for _ in range(12)]
-    plain = bench_for(replace(OPTIONS, cache_size=4096, speculation=Speculation(mtp=False)), device)
-    tight = bench_for(replace(OPTIONS, max_batch_size=4, tiers=TierOptions(1 << 24)), device)
+    stems = [rng.choices(SYMBOLS, k=150) for _ in range(3)]
+    groups = [random_group(rng, stems) for _ in range(10)]
+    # On a GPU, only this setting keeps the bits through a preemption, with or without guesses.
+    exact = replace(OPTIONS, quantize="int8", deterministic=True) if device != "cpu" else OPTIONS
+    plain = bench_for(replace(exact, cache_size=4096, speculation=Speculation(mtp=False)), device)
+    tight = bench_for(replace(exact, max_batch_size=4, tiers=TierOptions(1 << 24)), device)
     if seed % 2:
         tight.runner.overlaps = lambda step: True  # as on a GPU
     for bench in plain, tight:
-        for group in groups:
-            bench.submit(*group)
-        bench.finish()
+        for wave in groups, groups[:4]:
+            for group in wave:
+                bench.submit(*group)
+            bench.finish()
     assert not tight.failures
     assert {at: it.ids for at, it in tight.results.items()} == {
         at: it.ids for at, it in plain.results.items()
