@@ -1,10 +1,12 @@
 """The `torch` matrix kernel: any format on any device, and the twin of the faster kernels."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from backends.exl2.formats import Matrix
+from backends.exl2.formats import DenseMatrix, Matrix
 from backends.exl2.formats.grouped import WEIGHTS_AT_ONCE, slices
 from backends.exl2.kernels.matrices import MatrixKernel, Projection
 from backends.exl2.spec.weights import LayerWeights
@@ -54,6 +56,16 @@ class TorchKernel(MatrixKernel):
             return y if bias is None else y.add_(bias)
 
         return Projection(multiply)
+
+    def joined(self, matrices: Sequence[Matrix]) -> Projection:
+        if any(matrix.is_quantised for matrix in matrices):
+            return super().joined(matrices)
+        weight, bias = torch.cat([matrix.dequantise().T for matrix in matrices]), None
+        if any(matrix.bias is not None for matrix in matrices):
+            bias = torch.cat(
+                [torch.zeros(m.columns) if m.bias is None else m.bias for m in matrices]
+            )
+        return self.linear(DenseMatrix(weight, bias))
 
     def _own_copy(self, stored: Tensor) -> Tensor:
         """Never a view of the file, which may change under a loaded model."""

@@ -104,6 +104,14 @@ class TorchOps:
             outputs[rows] = _attend_span(queries[rows], attention, batch, span, is_causal=False)
         return place(attention.format.rotate(outputs), places)
 
+    def gather(self, x: Tensor, columns: Tensor) -> Tensor:
+        """The columns of `x` that an int32 tensor lists."""
+        return x.index_select(1, columns)
+
+    def gate(self, attended: Tensor, x: Tensor, columns: Tensor) -> None:
+        """Multiplies `attended` in place by the sigmoids of those columns."""
+        attended.mul_(self.gather(x, columns).sigmoid_())
+
     def normalise(self, x: Tensor, norm: Norm, places: Tensor | None) -> Tensor:
         """The RMS norm of `x`, which may be some columns of a wider tensor."""
         return place(_normalise(saturate(x.clone()).float(), norm).to(self.dtype), places)

@@ -42,12 +42,12 @@ class SelfAttention(NamedTuple):
         if gate := self.parameters.gate:
             attended.mul_(gate(x).sigmoid_())
         if columns := self.parameters.gate_columns:
-            attended.mul_(projected.index_select(1, columns.gates).sigmoid_())
+            ops.gate(attended, projected, columns.gates)
         return self.output.apply(attended)
 
     def _store(self, ops: TorchOps, projected: Tensor, batch: Batch) -> Tensor:
         columns = self.parameters.gate_columns
-        qkv = projected.index_select(1, columns.qkv) if columns else projected
+        qkv = ops.gather(projected, columns.qkv) if columns else projected
         return ops.store(qkv, self.parameters, batch.in_group(self.parameters.group))
 
 
@@ -116,4 +116,4 @@ def _gate_columns(
     columns = torch.arange(vectors * cache.format.head_dim, device=device).view(vectors, -1)
     pairs, others = columns[: 2 * spec.heads], columns[2 * spec.heads :]
     gates = place(pairs[1::2].reshape(1, -1), places)[0]
-    return GateColumns(torch.cat([pairs[::2], others]).flatten(), gates)
+    return GateColumns(torch.cat([pairs[::2], others]).flatten().int(), gates.int())

@@ -53,7 +53,7 @@ def build_delta_net(
     if spec.by_key_head:
         keys = shape.key_heads * shape.key_dim
         columns = _ungrouped(shape, keys, keys, shape.width, shape.width)
-        inputs = _reordered(inputs, columns.to(device))
+        inputs = _reordered(inputs, columns.to(device, torch.int32), kernels.ops)
         gates = gates[_ungrouped(shape, shape.value_heads, shape.value_heads)]
     gates = place(gates, None if inputs.places is None else inputs.places.cpu())
 
@@ -83,6 +83,6 @@ def _ungrouped(shape: DeltaShape, *widths: int) -> Tensor:
     return torch.cat([part.flatten() for part in parts])
 
 
-def _reordered(projection: Projection, columns: Tensor) -> Projection:
+def _reordered(projection: Projection, columns: Tensor, ops: TorchOps) -> Projection:
     """At every step, since the columns of an EXL2 or EXL3 matrix cannot be moved at the load."""
-    return Projection(lambda x: projection.apply(x).index_select(1, columns), projection.places)
+    return Projection(lambda x: ops.gather(projection.apply(x), columns), projection.places)

@@ -51,8 +51,9 @@ def measure(
     # A token's float32 residual, and all that it has at once in its widest moment.
     token = 4 * shape.hidden + ops.dtype.itemsize * (3 * shape.hidden + inner + attention)
     if shape.experts:  # each chosen expert has a copy of the token, a result, and its float32 share
-        token += shape.experts.per_token * (4 * ops.dtype.itemsize + 4) * shape.hidden
-        token += shape.experts.per_token * ops.dtype.itemsize * shape.experts.inner
+        choices = shape.experts.per_token + bool(shape.experts.shared_inner)
+        token += choices * (4 * ops.dtype.itemsize + 4) * shape.hidden
+        token += choices * ops.dtype.itemsize * shape.experts.inner
     if any(layer.side_norms for layer in weights.layers):  # two more inputs, a result, and a sum
         token += (3 * ops.dtype.itemsize + 4) * shape.hidden
     token += (4 + 3 * ops.dtype.itemsize) * shape.layers * shape.layer_input  # as they are made

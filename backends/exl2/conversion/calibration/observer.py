@@ -18,7 +18,7 @@ from backends.exl2.conversion.tensors import InputGroup
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.batch import Batch, BatchLayout, pack
 from backends.exl2.kernels.choice import Kernels
-from backends.exl2.kernels.matrices import Projection
+from backends.exl2.kernels.matrices import MatrixKernel, Projection
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from backends.exl2.kernels.torch_ops import TorchOps
 from backends.exl2.model.builder import build_stage
@@ -106,6 +106,9 @@ class Observer(TorchKernel):
             return y
 
         return Projection(watched)
+
+    def joined(self, matrices: Sequence[Matrix]) -> Projection:
+        return MatrixKernel.joined(self, matrices)  # one by one, so that each is watched
 
     def _build(self, model: ModelSpec, indices: range, has_head: bool) -> Stage:
         kernels = Kernels(_DifferentiableOps(self._device, self._dtype), self, self)

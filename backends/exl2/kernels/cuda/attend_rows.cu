@@ -12,34 +12,48 @@ constexpr int TILE_HEADS = GROUP < 8 ? GROUP : 8;
 // each take a part of the dimensions.
 constexpr int PARTS = (VALUE_DIM + 255) / 256, THREADS = WARPS * PARTS * 32;
 constexpr int KEY_PIECES = (HEAD_DIM + 31) / 32 / PARTS, VALUE_PIECES = (VALUE_DIM + 63) / 64 / PARTS;
-constexpr int SPLIT_PAGES = 4 * WARPS;  // fewer would cost more to join than they save
+constexpr int SPLIT_PAGES = (HEAD_DIM > 128 ? 2 : 4) * WARPS;  // fewer would cost more to join than they save
 // A partial result: the weighted sum of values, then the largest score and the sum of weights.
 constexpr int PARTIAL = VALUE_DIM + 4, LARGEST = VALUE_DIM, WEIGHT = VALUE_DIM + 1;
 
 INLINE bool exists(int piece) { return HEAD_DIM % 64 == 0 || piece < HEAD_DIM / 8; }
 
-struct Joined { float value, largest, weight; };
+// A thread joins DIMS dimensions of a head at once, 32 apart, so that it waits for memory less often.
+__device__ constexpr int dims_at_once(int most) {
+  return most == 1 || (VALUE_DIM % (32 * most) == 0 && most * THREADS <= TILE_HEADS * VALUE_DIM) ? most : dims_at_once(most / 2);
+}
+constexpr int DIMS = dims_at_once(8), HEAD_ITEMS = VALUE_DIM / DIMS;
 
-// Joins one dimension of `count` partial results, which lie `stride` floats apart.
+INLINE int first_dim_of(int item) { return item % HEAD_ITEMS / 32 * 32 * DIMS + item % HEAD_ITEMS % 32; }
+
+struct Joined { float values[DIMS], largest, weight; };
+
+// Joins `count` partial results, which lie one behind the other, from dimension `dim` on.
 template <int AT_ONCE, typename Load>
-INLINE Joined join(const float* partials, int count, int stride, int dim, Load load) {
-  Joined all{0, NO_SCORE, 0};
+INLINE Joined join(const float* partials, int count, int dim, Load load) {
+  Joined all{{}, NO_SCORE, 0};
   for (int first = 0; first < count; first += AT_ONCE) {
     Joined parts[AT_ONCE];
     float largest = all.largest;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
-      const float* part = partials + (first + i) * stride;
-      parts[i] = first + i < count ? Joined{load(part + dim), load(part + LARGEST), load(part + WEIGHT)}
-                                   : Joined{0, NO_SCORE, 0};
+      const float* part = partials + (first + i) * PARTIAL;
+      const bool is_there = first + i < count;
+#pragma unroll
+      for (int j = 0; j < DIMS; j++) parts[i].values[j] = is_there ? load(part + dim + 32 * j) : 0;
+      parts[i].largest = is_there ? load(part + LARGEST) : NO_SCORE, parts[i].weight = is_there ? load(part + WEIGHT) : 0;
       largest = fmaxf(largest, parts[i].largest);
     }
     const float kept = fast_exp2(all.largest - largest);
-    all = {all.value * kept, largest, all.weight * kept};
+    all.largest = largest, all.weight *= kept;
+#pragma unroll
+    for (float& value : all.values) value *= kept;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; i++) {
       const float factor = fast_exp2(parts[i].largest - largest);
-      all.value += parts[i].value * factor, all.weight += parts[i].weight * factor;
+      all.weight += parts[i].weight * factor;
+#pragma unroll
+      for (int j = 0; j < DIMS; j++) all.values[j] += parts[i].values[j] * factor;
     }
   }
   return all;
@@ -82,10 +96,19 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
   for (int index = split_start(share) + warp, turn = 0; turn < 2; index += WARPS, turn++)
     if (index < split_start(share + 1)) prefetch_page(index);
   const auto write = [&](int head, int dim, const Joined& result) {
-    float value[1] = {result.value / with_sink<SINKS>(result.weight, sinks, first_head + head, result.largest)};
-    if (QUANTISED) hadamard(value);
-    const int column = (first_head + head) * VALUE_DIM + dim;
-    out[(size_t)row * HEADS * VALUE_DIM + (places ? __ldg(places + column) : column)] = to_half(value[0]);
+    const float weight = with_sink<SINKS>(result.weight, sinks, first_head + head, result.largest);
+    int columns[DIMS];
+#pragma unroll
+    for (int j = 0; j < DIMS; j++) {
+      const int column = (first_head + head) * VALUE_DIM + dim + 32 * j;
+      columns[j] = places ? __ldg(places + column) : column;
+    }
+#pragma unroll
+    for (int j = 0; j < DIMS; j++) {
+      float value[1] = {result.values[j] / weight};
+      if (QUANTISED) hadamard(value);
+      out[(size_t)row * HEADS * VALUE_DIM + columns[j]] = to_half(value[0]);
+    }
   };
   if (places && threadIdx.x == 0) prefetch(places + first_head * VALUE_DIM, heads * VALUE_DIM * 4);
   wait_for_input();
@@ -177,15 +200,15 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
         if (head < heads && dim < VALUE_DIM) warp_results[head][warp][dim] = sums[i][e / 4][e % 4];
       }
     __syncthreads();
-    for (int item = threadIdx.x; item < heads * VALUE_DIM; item += THREADS) {
-      const int head = item / VALUE_DIM, dim = item % VALUE_DIM;
-      const Joined result =
-          join<WARPS>(warp_results[head][0], WARPS, PARTIAL, dim, [](const float* p) { return *p; });
+    for (int item = threadIdx.x; item < heads * HEAD_ITEMS; item += THREADS) {
+      const int head = item / HEAD_ITEMS, dim = first_dim_of(item);
+      const Joined result = join<WARPS>(warp_results[head][0], WARPS, dim, [](const float* p) { return *p; });
       if (splits == 1) {
         write(head, dim, result);
       } else {
         float* own = own_results + (head * MAX_SPLITS + split) * PARTIAL;
-        own[dim] = result.value;
+#pragma unroll
+        for (int j = 0; j < DIMS; j++) own[dim + 32 * j] = result.values[j];
         if (dim == 0) own[LARGEST] = result.largest, own[WEIGHT] = result.weight;
       }
     }
@@ -203,9 +226,9 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
     if (threadIdx.x == 0) *done = 0;
     __threadfence();
   }
-  for (int item = threadIdx.x; item < heads * VALUE_DIM; item += THREADS) {
-    const int head = item / VALUE_DIM, dim = item % VALUE_DIM;
-    write(head, dim, join<8>(own_results + head * MAX_SPLITS * PARTIAL, splits, PARTIAL, dim,
+  for (int item = threadIdx.x; item < heads * HEAD_ITEMS; item += THREADS) {
+    const int head = item / HEAD_ITEMS, dim = first_dim_of(item);
+    write(head, dim, join<8>(own_results + head * MAX_SPLITS * PARTIAL, splits, dim,
                              [](const float* p) { return __ldcg(p); }));
   }
 }

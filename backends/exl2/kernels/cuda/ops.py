@@ -160,6 +160,13 @@ class CudaOps(TorchOps):
             self._attend_rows(queries, attention, batch, own, places, out, sees_to=length - 1)
         return out
 
+    def gather(self, x: Tensor, columns: Tensor) -> Tensor:
+        self._gather(x, columns, out := x.new_empty(len(x), len(columns)), gates=False)
+        return out
+
+    def gate(self, attended: Tensor, x: Tensor, columns: Tensor) -> None:
+        self._gather(x, columns, attended, gates=True)
+
     def recur(
         self, inputs: Tensor, gates: Tensor, layer: Recurrence, batch: Batch, places: Tensor | None
     ) -> Tensor:
@@ -167,6 +174,10 @@ class CudaOps(TorchOps):
 
     def adapt(self, x: Tensor, products: Sequence[Tensor], site: LoraSite, tiles: Tensor) -> None:
         adapt(self.launcher, x, products, site, tiles)
+
+    def _gather(self, x: Tensor, columns: Tensor, out: Tensor, gates: bool) -> None:
+        kernel, pieces = self.launcher.kernel("gather", GATES=int(gates)), len(columns) // 8
+        kernel((len(x), -(-pieces // 128), 1), 128, x, x.stride(0), columns, pieces, out)
 
     def _tiles_of(self, attention: Attention) -> AttentionTiles:
         return self._tiles[attention.kv_heads, attention.head_dim]

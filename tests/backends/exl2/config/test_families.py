@@ -265,9 +265,11 @@ def rewrite(folder, change_config, change_tensors=dict):
     ],
 )
 @pytest.mark.parametrize("case", CASES)
-def test_logits_match_transformers(case, setup, tmp_path):
+def test_logits_match_transformers(case, setup, tmp_path, log):
     expected = save_random(tmp_path, case, torch.bfloat16 if len(case) % 2 else torch.half)
     found, _ = run(tmp_path, setup, IDS.tolist(), CUTS)
+    if setup != CPU and case != "Qwen3_5ForCausalLM text":  # whose values are wider than its keys
+        assert any("cuda for attention" in line for line in log)
     if "experts" in str(CASES[case]) and setup != CPU:
         # In FP16 a token whose router is undecided may meet another expert.
         errors = torch.tensor([error(*rows) for rows in zip(found, expected, strict=True)])

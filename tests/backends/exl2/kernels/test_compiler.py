@@ -86,6 +86,7 @@ def kernels_of_an_8b_model(card, folder):
         extras |= {"norm": rms, "norms_across_heads": True} if bits == 8 else {}
         layer = Attention(*caches, CacheFormat(128, bits), 32, rotation, 1, **extras)
         ops.attend(ops.store(torch.zeros(21, 6144), layer, batch), layer, batch, batch.ids)
+    ops.gate(ops.gather(residual, batch.ids), residual, batch.ids)
     ops.adapt(residual, [residual], LoraSite(["o_proj"], 1, CPU, torch.half), batch.ids)
     ops.recur(*random_step(DeltaShape(16, 48, 128, 128, 4), CPU), None)
     ops.sampling.mask(residual, residual)

@@ -16,13 +16,22 @@ from backends.exl2.kernels.torch_matrices import TorchKernel
 from backends.exl2.model.builder import build_stage
 from backends.exl2.spec.model import ModelSpec
 from common.protocol.loading import LoadOptions
-from tests.backends.exl2.config.test_families import CPU, IDS, save_random
+from tests.backends.exl2.config.test_families import CPU, CUTS, IDS, save_random
 from tests.backends.exl2.conversion.test_convert import save_original
 from tests.backends.exl2.factories import FIXTURES, chunk_of, error
 from tests.backends.exl2.formats import packers
 from tests.backends.exl2.formats.test_expert_stacks import save_mxfp4
 from tests.backends.exl2.kernels.conftest import LAUNCHERS
 from tests.backends.exl2.model.test_decoder import run
+
+CONVERTED = [
+    "Glm4MoeForCausalLM",
+    "Mistral4ForCausalLM",
+    "Gemma4ForConditionalGeneration",
+    "Olmo3ForCausalLM",
+    "Qwen3NextForCausalLM",
+    "MuseGlimmerForConditionalGeneration",
+]
 
 
 def logits_of(launcher, folder, ids):
@@ -58,23 +67,26 @@ def test_queries_grow_beyond_the_original_context(launcher, tmp_path):
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS[1:], indirect=True)
-@pytest.mark.parametrize(
-    "case",
-    [
-        "Glm4MoeForCausalLM",
-        "Mistral4ForCausalLM",
-        "Gemma4ForConditionalGeneration",
-        "Olmo3ForCausalLM",
-        "Qwen3NextForCausalLM",
-        "MuseGlimmerForConditionalGeneration",
-    ],
-)
+@pytest.mark.parametrize("case", CONVERTED)
 def test_a_converted_family_gives_the_logits_that_torch_gives(launcher, case, tmp_path, warnings):
     save_original(tmp_path / "original", case)
     quantise_model(tmp_path / "original", folder := tmp_path / "exl2", bits=4.5)
     expected, _ = run(folder, CPU, IDS[:8].tolist(), [])
     assert error(logits_of(launcher, folder, IDS[:8]), expected) < 5e-3
     assert warnings == []  # of no slow path
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CONVERTED)
+def test_a_converted_family_runs_inside_the_graphs(case, tmp_path, log):
+    save_original(tmp_path / "original", case)
+    quantise_model(tmp_path / "original", folder := tmp_path / "exl2", bits=4.5)
+    expected, _ = run(folder, CPU, IDS.tolist(), [])
+    found, _ = run(folder, ("cuda:0", "auto", 0), IDS.tolist(), CUTS)
+    errors = torch.tensor([error(*rows) for rows in zip(found, expected, strict=True)])
+    assert errors.quantile(0.9) < 5e-3  # a token whose router is undecided may meet another expert
+    assert any("cuda for matrices, cuda for attention" in line for line in log)
+    assert not any("without CUDA graphs" in line for line in log)
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS[1:], indirect=True)

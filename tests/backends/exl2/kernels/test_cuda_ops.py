@@ -79,6 +79,16 @@ def test_add_norm_matches(launcher, width, kind):
     assert error(total, expected_total) < 1e-6
 
 
+def test_gathered_columns_and_their_gates_match(launcher):
+    x, attended = 8 * torch.randn(3, 2000).half(), torch.randn(3, 1032).half()
+    ops, columns = CudaOps(launcher, shape_of()), torch.randperm(2000, dtype=torch.int32)[:1032]
+    found, *ours = (moved(each, ops.device) for each in (attended, x, columns))
+    assert torch.equal(ops.gather(*ours).cpu(), TWIN.gather(x, columns))
+    ops.gate(found, *ours)
+    TWIN.gate(expected := attended.float(), x.float(), columns)
+    assert error(found, expected) < 1e-3
+
+
 def attend(ops, heads, ranges, window, permuted=True, change=lambda it: it, images=None):
     """Stores and attends for the chunks. Slots that no token has filled hold NaN."""
     torch.manual_seed(1)
