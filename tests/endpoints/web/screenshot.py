@@ -7,8 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.endpoints.web.browser import button, field, running_browser, view
+from playwright.sync_api import expect
+
+from tests.endpoints.web.browser import button, field, last_reply, running_browser, say
 from tests.server import ROOT, running_server
+
+EARLIER = "What is a hash table?", "Suggest a name for a bakery."
+QUESTION = "Describe a cat on a rainy day, in one paragraph."
 
 
 def main(model):
@@ -17,18 +22,19 @@ def main(model):
         running_server(Path(folder), model) as server,
         running_browser() as browser,
     ):
-        page = browser.new_page(viewport={"width": 1160, "height": 756}, device_scale_factor=1.25)
-        page.set_default_timeout(120_000)
+        page = browser.new_page(viewport={"width": 1280, "height": 780}, device_scale_factor=1.25)
+        expect.set_options(timeout=300_000)
         page.goto(server.url)
         page.get_by_text("More samplers").click()
         field(page, "Seed").fill("1")
+        for question in (*EARLIER, QUESTION):
+            field(page, "Longest chat reply").fill("" if question == QUESTION else "1")
+            button(page, "New chat").click()
+            say(page, question)
+            last_reply(page)
         page.get_by_text("More samplers").click()
-        view(page, "Text")
-        field(page, "Text to continue").fill("The tortoiseshell cat sat by the window, and")
-        field(page, "New tokens").fill("80")
-        button(page, "Continue").click()
-        page.locator("#text-usage", has_text="tokens").wait_for()
-        page.locator("#tokens span").nth(14).click()
+        button(page, "Probabilities").click()
+        page.locator(".tokens [data-surprise='1']").nth(3).click()
         page.mouse.move(0, 0)
         page.screenshot(path=ROOT / "docs/start/web.png")
 

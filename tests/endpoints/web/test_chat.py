@@ -188,6 +188,11 @@ def test_chats_are_kept_searched_renamed_exported_and_deleted(visit):
     file = exported(page, button(page, "Export all"))
     assert (file["version"], sorted(len(it["messages"]) for it in file["chats"])) == (1, [2, 3])
     tool(page, "Hello", "Delete chat").click()
+    page.keyboard.press("Escape")
+    expect(titles(page).first).to_be_focused()
+    page.keyboard.press("Tab")
+    expect(button(page, "Rename").first).to_be_focused()
+    tool(page, "Hello", "Delete chat").click()
     confirm(page)
     expect(titles(page)).to_have_text([MARKUP])
     import_chats(page, json.dumps(file).encode("utf-16"))
@@ -207,6 +212,8 @@ def test_chats_are_kept_searched_renamed_exported_and_deleted(visit):
     ):
         import_chats(page, json.dumps(bad).encode())
         expect(problem(page)).to_contain_text(fault)
+    import_chats(page, json.dumps(file, ensure_ascii=False).encode("cp1252"))
+    expect(problem(page)).to_contain_text("chats.json cannot be imported. It is not text in UTF-8")
 
 
 def test_two_tabs_lose_nothing_of_each_others(visit, server):
@@ -260,6 +267,17 @@ def test_full_storage_is_reported_and_the_chat_is_saved_once_there_is_room(visit
     expect(titles(page)).to_have_text(["Hello"])
     reload(page)
     expect(shown(page)).to_have_count(4)
+
+
+def test_it_chats_where_storage_is_blocked(visit):
+    page = visit(key=None)
+    as_in_firefox = """
+        for (const name of ["BroadcastChannel", "indexedDB", "localStorage", "sessionStorage"])
+            window.__defineGetter__(name, () => { throw new DOMException("", "SecurityError") })"""
+    page.context.add_init_script(as_in_firefox)
+    page = visit(beside=page)
+    assert ask(page, "Hello") == GREETING
+    expect(page.locator("#unsaved")).to_contain_text("let this site store nothing")
 
 
 def test_markdown_is_rendered_and_nothing_in_it_runs_or_is_fetched(visit, server):
@@ -323,7 +341,7 @@ def test_files_are_attached_or_refused_by_name(visit, server):
     noise = PIL.Image.frombytes("L", (3000, 400), random.Random(0).randbytes(1_200_000))
     noise.save(photo := io.BytesIO(), "PNG")
     page = visit()
-    attach(notes="Café".encode("utf-16"), latin=b"Caf\xe9", photo=photo.getvalue())
+    attach(notes="Café \ufffd".encode("utf-16"), latin=b"Caf\xe9", photo=photo.getvalue())
     expect(problem(page)).to_have_text(
         re.compile("latin was not attached.*UTF-8.*\nphoto was not attached.* reads only text")
     )
@@ -336,7 +354,7 @@ def test_files_are_attached_or_refused_by_name(visit, server):
     expect(page.locator("#attached li")).to_have_text(["notes", "a.py"])
     amend_chats(page, max_tokens=2)
     ask(page, "Read these.")
-    files = '<file name="notes">\nCafé\n</file>\n<file name="a.py">\nprint(1)\n</file>'
+    files = '<file name="notes">\nCafé \ufffd\n</file>\n<file name="a.py">\nprint(1)\n</file>'
     assert f"{files}\nRead these." in server.log()
 
     status = server.request("/v1/status")

@@ -57,7 +57,8 @@ export class MessageView {
     setText(this.note, isWriting ? "" : (message.note ?? ""));
     this.element.ariaBusy = isWriting ? "true" : null;
     if (this.markdown) {
-      this.toggle.hidden = !message.tokens;
+      Object.assign(this.toggle, { hidden: !message.tokens, disabled: isLocked });
+      if (isLocked) this.#closeTokens(); // no alternative could be chosen
       this.showWords();
     }
     this.#arrange();
@@ -88,10 +89,15 @@ export class MessageView {
     this.#editor.querySelector("textarea").focus();
   }
 
+  #closeTokens() {
+    this.#tokens?.clear();
+    this.#tokens = null;
+  }
+
   async #toggleTokens() {
     const onBranch = (tokens) => this.#actions.branch(this.#message, tokens);
-    this.#tokens?.clear();
-    this.#tokens = this.#tokens ? null : await probabilitiesOf(this.#message, this.#conversation.before(this.#message), onBranch);
+    if (this.#tokens) this.#closeTokens();
+    else this.#tokens = await probabilitiesOf(this.#message, this.#conversation.before(this.#message), onBranch);
     this.#arrange();
     this.#tokens?.focus();
     this.element.scrollIntoView({ block: "nearest" });

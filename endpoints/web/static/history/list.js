@@ -23,8 +23,9 @@ async function open(id) {
   goToChat();
 }
 
-async function remove(id, title) {
-  if (!(await confirmed("Delete this chat?", title))) return;
+async function remove(id, opener) {
+  opener.focus(); // the dialog gives the focus back, which a hidden button could not take
+  if (!(await confirmed("Delete this chat?", opener.textContent))) return;
   await removeChat(id);
   search.focus(); // the button is about to go
 }
@@ -53,7 +54,7 @@ function row(id) {
   const tools = [
     iconButton("pencil", "Rename", () => rename(id, opener)),
     iconButton("download", "Export", () => attempt(() => exportChat(id))),
-    iconButton("trash", "Delete chat", () => attempt(() => remove(id, opener.textContent))),
+    iconButton("trash", "Delete chat", () => attempt(() => remove(id, opener))),
   ];
   return element("li", {}, opener, ...tools);
 }

@@ -67,7 +67,7 @@ export async function removeChat(id) {
   await deleteChat(id);
 }
 
-/** Version 0.1 kept one chat in the tab. It stays there until the store has it. */
+/** Tortie 0.1 kept one chat in the tab. It stays there until the store has it. */
 async function adopt(messages) {
   const conversation = new Conversation();
   messages.reduce((parent, message) => conversation.add(parent, message).id, null);

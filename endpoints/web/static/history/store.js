@@ -5,32 +5,40 @@ import { fullName } from "../stored.js";
 import { openDB } from "../vendor/idb/index.js";
 
 const VERSION = 1;
-const FULL = "The browser's storage is full. Delete some chats to make room.";
+const REASONS = {
+  QuotaExceededError: "The browser's storage is full. Delete some chats to make room.",
+  SecurityError: "The browser's settings let this site store nothing.",
+};
 
-const tabs = new BroadcastChannel(fullName("chats"));
 const listeners = [];
 let database;
+let tabs;
 
 const messagesOf = (id) => IDBKeyRange.bound([id], [id, []]); // a list sorts after any string
 
 /** `listener` gets a changed chat's id, and whether this tab changed it. */
 export const onStored = (listener) => listeners.push(listener);
 
-tabs.onmessage = ({ data: id }) => listeners.forEach((listener) => listener(id, false));
-
 function upgrade(empty) {
   empty.createObjectStore("chats", { keyPath: "id" });
   empty.createObjectStore("messages", { keyPath: ["chat", "id"] });
 }
 
+/** At the first use, since where storage is blocked, Firefox refuses the channel too. */
+function connect() {
+  tabs ??= new BroadcastChannel(fullName("chats"));
+  tabs.onmessage = ({ data: id }) => listeners.forEach((listener) => listener(id, false));
+  return openDB(fullName("chats"), VERSION, { upgrade, terminated: () => (database = null) });
+}
+
 async function transact(mode, work) {
   try {
-    database ??= openDB(fullName("chats"), VERSION, { upgrade, terminated: () => (database = null) });
+    database ??= connect();
     const transaction = (await database).transaction(["chats", "messages"], mode);
     const stores = { chats: transaction.objectStore("chats"), messages: transaction.objectStore("messages") };
     return (await Promise.all([work(stores), transaction.done]))[0];
   } catch (error) {
-    throw new Error(error.name === "QuotaExceededError" ? FULL : `The browser's storage failed: ${error.message}`);
+    throw new Error(REASONS[error.name] ?? `The browser's storage failed: ${error.message}`);
   }
 }
 
