@@ -34,7 +34,7 @@ def main(model):
             last_reply(page)
         page.get_by_text("More samplers").click()
         button(page, "Probabilities").click()
-        page.locator(".tokens [data-surprise='1']").nth(3).click()
+        page.locator(".tokens [data-surprise='3']").first.click()
         page.mouse.move(0, 0)
         page.screenshot(path=ROOT / "docs/start/web.png")
 
