@@ -25,12 +25,17 @@ from common.protocol.sampling import SamplerSettings
 from common.tokenization.tokenizer import Tokenizer
 from tests.backends.engine.harness import Bench
 
-STREAMS, TOKENS = (1, 8), 256
+STREAMS, TOKENS, PROMPT = (1, 8), 256, 4096
 
 
 def speed(port, streams):
     work = (run(port, streams, TOKENS, TOKENS, **SAMPLED) for _ in range(3))
     return statistics.median(asyncio.run(each)[1] for each in work)
+
+
+def prompt_speed(port):
+    """By the time to the first token: the best of three."""
+    return PROMPT / min(asyncio.run(run(port, 1, PROMPT, 2, temperature=0))[0] for _ in range(3))
 
 
 @torch.inference_mode()
@@ -61,14 +66,15 @@ def experts_read(model, shape):
 def main(folder, names):
     (bandwidth,) = measure_bandwidths(LoadOptions(folder)).values()
     print(f"Memory: {bandwidth / 1e12:.2f} TB/s\n")
-    print("| Shape | Streams | Weights read | Limit | Tokens per second | Share |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
+    print("| Shape | Streams | Weights read | Limit | Tokens per second | Share | Prompt |")
+    print("| --- | ---: | ---: | ---: | ---: | ---: | ---: |")
     for name in names:
         model, shape = folder / name, SHAPES[name]
         if not model.exists():
             write_model(model, shape)
         with serving(model, max_seq_len=8192, cache_size=8192) as server:
             speeds = {streams: speed(server.port, streams) for streams in STREAMS}
+            prompt = prompt_speed(server.port)
             loaded = server.request("/v1/model")["parameters"]
         read = experts_read(model, shape) if shape.experts else {}
         for streams, rate in speeds.items():
@@ -80,7 +86,7 @@ def main(folder, names):
             if loaded["states"]:  # each stream reads one and writes one
                 cache += 2 * streams * loaded["state_bytes"] / loaded["states"]
             limit = streams * bandwidth / (weights + cache)
-            figures = f"{limit:,.0f} | {rate:,.1f} | {rate / limit:.1%}"
+            figures = f"{limit:,.0f} | {rate:,.1f} | {rate / limit:.1%} | {prompt:,.0f}"
             print(f"| {name} | {streams} | {weights / 1e9:.2f} GB{note} | {figures} |", flush=True)
 
 
