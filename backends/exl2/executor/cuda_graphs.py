@@ -12,14 +12,13 @@ from backends.engine.scheduling.step import Chunk
 from backends.exl2.kernels.batch import PLAIN, Batch, BatchLayout, count_prefills, pack
 from backends.exl2.kernels.batch_images import BatchImages
 from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS
-from backends.exl2.kernels.piecewise_graph import MOST_HOST_ROWS, PiecewiseGraph
+from backends.exl2.kernels.piecewise_graph import PiecewiseGraph
 from backends.exl2.kernels.tiles import TILE_ROWS, most_tiles
 from backends.exl2.model.decoder import Stage
 
 # Matrix kernels work on 8 tokens at a time, so finer steps would gain nothing.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-# Steps with prompts have graphs as far as the products keep one order of sums.
-PREFILL_ROWS = (8, 16, 32, 48, 64, 96, *range(128, MOST_PACKED_TOKENS + 1, 64))
+PREFILL_ROWS = (8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # of steps with prompts
 _MOST_PREFILLS = 16  # in a graph, whose attention launches idle blocks for those that are missing
 
 
@@ -33,11 +32,11 @@ class GraphShape(NamedTuple):
 _Graphs = dict[GraphShape, tuple[PiecewiseGraph, Tensor]]  # with where the result lands
 
 
-def graph_shapes(offloads: bool = False) -> list[GraphShape]:
+def graph_shapes(most_rows: int = MOST_PACKED_TOKENS) -> list[GraphShape]:
     """The graphs that each stage has, in the order in which a step prefers them."""
     for_replies = [GraphShape(rows, 0) for rows in GRAPH_ROWS]
     shapes = for_replies + [GraphShape(rows, _MOST_PREFILLS) for rows in PREFILL_ROWS]
-    return [shape for shape in shapes if shape.rows <= MOST_HOST_ROWS or not offloads]
+    return [shape for shape in shapes if shape.rows <= most_rows]
 
 
 def shape_for(chunks: Sequence[Chunk], shapes: Sequence[GraphShape]) -> GraphShape | None:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from loguru import logger
 
 from backends.exl2.drafting.head import DraftHeadSpec, Host
-from backends.exl2.executor.cuda_graphs import graph_shapes
 from backends.exl2.executor.head_runner import HeadRunner
 from backends.exl2.executor.model_runner import ModelRunner
 from backends.exl2.kernels.devices import name_of, on_device
@@ -26,7 +25,7 @@ def load_head(
     window_cache_size = info.window_cache_size if head.borrowed_layers else 0
     host = Host(planned.main.model, model.stages, info.cache_size, bool(window_cache_size))
     with on_device(kernels.ops.device):
-        stage = head.build(host, kernels, max(graph_shapes()).rows)
+        stage = head.build(host, kernels, kernels.ops.graph_rows)
     needs = measure(head.model, kernels, planned.chunk_size, planned.batch_size)
     own = ModelInfo(
         architecture=head.model.shape.name,

@@ -18,6 +18,7 @@ from backends.exl2.executor.cuda_graphs import GraphShape, StageGraphs, graph_sh
 from backends.exl2.executor.micro_batches import invariant_parts, micro_batches
 from backends.exl2.kernels.batch import Batch, BatchLayout, Span, count_prefills, pack
 from backends.exl2.kernels.devices import on_device, synchronise
+from backends.exl2.kernels.piecewise_graph import MOST_HOST_ROWS
 from backends.exl2.kernels.tiles import most_tiles, tile
 from backends.exl2.lora.store import AdapterStore
 from backends.exl2.model.decoder import Stage
@@ -61,7 +62,8 @@ class ModelRunner:
         self._none_sampled = torch.zeros(1, dtype=torch.int32, device=stages[0].ops.device)
         self._offloads = bool(info.offloaded_bytes)
         capturable = all(stage.capturable for stage in stages)
-        self._shapes = graph_shapes(self._offloads) if capturable else []
+        rows = MOST_HOST_ROWS if self._offloads else min(stage.ops.graph_rows for stage in stages)
+        self._shapes = graph_shapes(rows) if capturable else []
         self._graphs = [self._capture(stage, info, hidden) for stage in stages if self._shapes]
         graph_rows = max((own.rows for own in self._shapes), default=0)
         self._ordered_rows = sys.maxsize if info.deterministic else graph_rows

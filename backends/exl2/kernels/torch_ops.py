@@ -31,6 +31,7 @@ class TorchOps:
 
     name = "torch"
     capturable = False  # whether a CUDA graph can replay these with other lengths
+    graph_rows = 0  # the most in a graph: as far as the products keep one order of sums
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

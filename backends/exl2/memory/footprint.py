@@ -7,6 +7,7 @@ from backends.engine.speculation.draft_states import DRAFT_STATES
 from backends.exl2.drafting import DraftHeadSpec
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.choice import Kernels
+from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS
 from backends.exl2.memory.plan import MIB, MemoryFootprint
 from backends.exl2.spec.model import ModelSpec
 from backends.exl2.spec.weights import LayerWeights
@@ -62,6 +63,7 @@ def measure(
     logits = weights.head.columns * max(LOGIT_ROWS * _SCORING_BYTES, sampled * _SAMPLING_BYTES)
     sampling = scratch + 6 * shape.hidden * chunk_size + logits
     fixed = _LIBRARIES + ops.scratch(shape) + _ROUNDING * shape.layers * (ops.device.type != "cpu")
+    fixed += token * max(ops.graph_rows - MOST_PACKED_TOKENS, 0)  # graphs beyond the usual ones
     specs = [model.layer(index) for index in range(shape.layers)]
     fixed += sum(spec.bytes_per_state for spec in specs)  # on its way to or from a tier
     inputs = weights.layer_inputs  # counted with the head, as such a model is on one device

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from backends.exl2.kernels.cuda.launcher import Launcher
-from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS, Sums
+from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.lora_site import MOST_RANK, LoraSite
 
 _SPLITS = 8  # of a short step's sums, which would otherwise keep few multiprocessors busy
@@ -32,7 +32,8 @@ def adapt(
     """Adds each row's LoRA update to `products`, in place."""
     (rows, width), parts = x.shape, len(products)
     # Ordered sums need one count for all steps, and long ones have no room for more.
-    splits = _SPLITS if rows <= MOST_PACKED_TOKENS and launcher.sums is not Sums.ORDERED else 1
+    is_short = rows <= launcher.card.most_packed_tokens
+    splits = _SPLITS if is_short and launcher.sums is not Sums.ORDERED else 1
     shrunk = torch.empty(rows, parts, splits, MOST_RANK, dtype=torch.float32, device=x.device)
     launcher.kernel("shrink", SPLITS=splits)(
         (splits, 2 * parts, len(tiles)), 256, x, width // 8, tiles, site.table, shrunk

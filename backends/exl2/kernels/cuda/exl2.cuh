@@ -16,8 +16,8 @@ struct Slab {
   uint2 codes, largest_scales;
 
   INLINE Slab(const char* strip, u32 offset, u32 slab, u32 lane) : weights(strip + offset, lane) {
-    codes = __ldg((const uint2*)(strip + offset + BITS * 512) + lane / 4);
-    largest_scales = __ldg((const uint2*)strip + slab);
+    codes = load_cached((const uint2*)(strip + offset + BITS * 512) + lane / 4);
+    largest_scales = load_cached((const uint2*)strip + slab);
   }
 
   // The scales of the lane's two columns in a tile: ((code + 1) / 16) ^ 2 * the unit's largest.

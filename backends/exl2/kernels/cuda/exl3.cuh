@@ -41,11 +41,11 @@ struct Slab {
     const uint4* slab = (const uint4*)(strip + offset);
 #pragma unroll
     for (int i = 0; i < QUADS; i++) {
-      const uint4 v = load_once(slab + i * 32 + lane);
+      const uint4 v = load_codes(slab + i * 32 + lane);
       words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
     }
     if constexpr (PAIR_BITS % 2) {
-      const uint2 v = __ldg((const uint2*)(slab + QUADS * 32) + lane);
+      const uint2 v = load_cached((const uint2*)(slab + QUADS * 32) + lane);
       words[4 * QUADS] = v.x, words[4 * QUADS + 1] = v.y;
     }
   }

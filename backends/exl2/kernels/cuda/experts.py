@@ -11,8 +11,8 @@ from torch import Tensor
 from backends.exl2.config.architecture import Experts
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
-from backends.exl2.kernels.cuda.product import PackedProduct, compiled_tiles
-from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS, Sums
+from backends.exl2.kernels.cuda.product import PackedProduct
+from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.matrices import Projection
 from backends.exl2.kernels.tiles import most_tiles
 
@@ -63,10 +63,10 @@ class ExpertBatch(ABC):
         """`products` are those of one expert, whose input has `width` values."""
         self._launcher = launcher
         self._experts = experts
-        self._most_token_tiles = min(product.most_token_tiles for product in products)
+        self._one_expert = products
         self._blocks_done = torch.zeros(1, dtype=torch.int32, device=launcher.device)
         weights = 3 * width * experts.inner  # an expert's
-        rows = max(_MOST_BATCHED_WORK // weights, MOST_PACKED_TOKENS)
+        rows = max(_MOST_BATCHED_WORK // weights, launcher.card.most_packed_tokens)
         most_tokens = rows * experts.count // experts.per_token
         self.most_tokens = sys.maxsize if launcher.sums is Sums.ORDERED else most_tokens
 
@@ -78,8 +78,8 @@ class ExpertBatch(ABC):
         (tokens, width), experts, launcher = x.shape, self._experts, self._launcher
         choices, count = tokens * experts.choices, experts.count + experts.joins_shared
         # Room for half as many again as the average expert gets, so that few need a second tile.
-        token_tiles = -(-3 * tokens * experts.per_token // (16 * experts.count))
-        token_tiles = compiled_tiles(min(token_tiles, self._most_token_tiles))
+        room = -(-3 * tokens * experts.per_token // (2 * experts.count))
+        token_tiles = min(product.token_tiles(room) for product in self._one_expert)
         tile_count = most_tiles(choices, count, 8 * token_tiles)
         tiles = torch.empty(tile_count, 3, dtype=torch.int32, device=x.device)
         chosen, shares, rows = tiles.new_empty(3, choices)  # the shares are float32

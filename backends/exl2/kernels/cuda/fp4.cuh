@@ -23,8 +23,8 @@ struct Slab {
   u16 matrix_scale;
 
   INLINE Slab(const char* strip, u32 offset, u32, u32 lane) : weights(strip + offset, lane) {
-    scale_bytes = __ldg((const uint4*)(strip + offset + 4 * 512) + scales_of(lane));
-    matrix_scale = __ldg((const u16*)strip);
+    scale_bytes = load_cached((const uint4*)(strip + offset + 4 * 512) + scales_of(lane));
+    matrix_scale = load_cached((const u16*)strip);
   }
 
   INLINE u32 scales(int unit, int tile) const {

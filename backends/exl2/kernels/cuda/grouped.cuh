@@ -17,10 +17,10 @@ struct Slab {
 #pragma unroll
     for (int i = 0; i < SETS; i++) {
       const char* set = strip + offset + BITS * 512 + i * SET_BYTES;
-      all_scales[i] = __ldg((const uint2*)set + lane / 4);
-      if (LEVELS == INTEGERS) zeros[i] = __ldg((const u32*)(set + 64) + lane / 4);
+      all_scales[i] = load_cached((const uint2*)set + lane / 4);
+      if (LEVELS == INTEGERS) zeros[i] = load_cached((const u32*)(set + 64) + lane / 4);
     }
-    if (LEVELS == TABLE) entry = __ldg((const u16*)strip + lane % 16);
+    if (LEVELS == TABLE) entry = load_cached((const u16*)strip + lane % 16);
   }
 
   INLINE u32 scales(int unit, int tile) const {

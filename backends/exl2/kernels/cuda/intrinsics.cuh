@@ -1,5 +1,5 @@
-// Every line of PTX that the kernels use. NVRTC has no cuda_fp16.h, so a half is a u16, and a u32
-// holds a pair of them, the first in its low bits. The tests' emulator has a twin of this file.
+// The kernels' PTX, but for that in hopper.cuh. NVRTC has no cuda_fp16.h, so a half is a u16, and a
+// u32 holds a pair of them, the first in its low bits. The tests' emulator has a twin of this file.
 #pragma once
 typedef unsigned short u16;
 typedef unsigned int u32;

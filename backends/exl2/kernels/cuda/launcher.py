@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from backends.exl2.kernels.cuda.compiler import cached_kernel, checked
-from backends.exl2.kernels.cuda.sums import Sums
+from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS, Sums
 from backends.exl2.kernels.devices import OLDEST_ARCH, arch_of
 from backends.exl2.kernels.matrices import KernelUnavailable
 from common.errors import LoadError
@@ -19,7 +19,7 @@ from common.errors import LoadError
 WARP = 32
 
 # A tensor is passed as its address, None as a null pointer, and numbers in 32 bits.
-Argument = Tensor | ctypes.Structure | int | float | None
+Argument = Tensor | ctypes.Structure | ctypes.c_void_p | int | float | None
 
 
 class CannotPin(RuntimeError):
@@ -35,6 +35,8 @@ class Card:
     multiprocessors: int
     l2_bytes: int
     shared_bytes: int  # the most that a block may have
+    most_packed_tokens: int = MOST_PACKED_TOKENS  # in a step; cuBLAS takes longer ones
+    on_trial: bool = True  # whether Hopper takes multiply_hopper.cu
 
     @property
     def overlaps_launches(self) -> bool:
@@ -91,11 +93,14 @@ def open_launcher(device: torch.device, sums: Sums = Sums.FP32) -> Launcher:
     properties = torch.cuda.get_device_properties(device)
     if arch < OLDEST_ARCH:
         raise KernelUnavailable(f"the {properties.name} is older than Turing (RTX 20, T4)")
+    on_trial = "TORTIE_NEW_PRODUCT" in os.environ
     card = Card(
         arch,
         properties.multi_processor_count,
         properties.L2_cache_size,
         properties.shared_memory_per_block_optin,  # type: ignore[attr-defined, unused-ignore]
+        MOST_PACKED_TOKENS * (2 if arch == 90 and on_trial else 1),  # Hopper has a faster product
+        on_trial,
     )
     imitated = _imitated_card()
     try:

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import Exl3Matrix, Matrix, SlicedMatrix
+from backends.exl2.kernels.cuda.description import Output
 from backends.exl2.kernels.cuda.experts import ExpertBatch, Mixture, Router
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
 from backends.exl2.kernels.cuda.packers import can_pack, packer_of
 from backends.exl2.kernels.cuda.packing import Arena
-from backends.exl2.kernels.cuda.product import Output, PackedProduct
+from backends.exl2.kernels.cuda.product import PackedProduct
 from backends.exl2.kernels.cuda.rotated import RotatedMixture, RotatedMlp, RotatedProduct
 from backends.exl2.kernels.matrices import ExpertMlps, MatrixKernel, Mlp, MlpParts, Projection
 from backends.exl2.spec.weights import LayerWeights, MlpWeights

@@ -48,6 +48,7 @@ class CudaOps(TorchOps):
             raise KernelUnavailable("it has no kernel for recurrent heads of these sizes")
         super().__init__(launcher.device, torch.half)
         self.sampling = sampling_kernels(launcher)
+        self.graph_rows = launcher.card.most_packed_tokens
         self.launcher = launcher
         self._pin_embedding = pin_embedding
         self._tiles = {

@@ -82,6 +82,15 @@ INLINE void write_unit(char* slab, int bits, int unit, int lane, Code code) {
   }
 }
 
+// A kernel that defines STAGED has copied its strips' headers and slabs to shared memory.
+#ifdef STAGED
+INLINE uint4 load_codes(const uint4* address) { return *address; }
+template <typename T> INLINE T load_cached(const T* address) { return *address; }
+#else
+INLINE uint4 load_codes(const uint4* address) { return load_once(address); }
+template <typename T> INLINE T load_cached(const T* address) { return __ldg(address); }
+#endif
+
 // A lane's share of a slab's weights.
 template <int BITS>
 struct Codes {
@@ -90,7 +99,7 @@ struct Codes {
   INLINE Codes(const char* slab, u32 lane) {
 #pragma unroll
     for (int i = 0; i < BITS; i++) {
-      const uint4 v = load_once((const uint4*)slab + i * 32 + lane);
+      const uint4 v = load_codes((const uint4*)slab + i * 32 + lane);
       words[4 * i] = v.x, words[4 * i + 1] = v.y, words[4 * i + 2] = v.z, words[4 * i + 3] = v.w;
     }
   }

@@ -1,14 +1,14 @@
-// What multiply.cu and multiply_wide.cu share: a product's description, and the order of its sums.
+// What the kernels that multiply share: a product's description, and the order of its sums.
 //
 // A strip's slabs are dealt out in turn to `shares`. Each share's are accumulated in order. Then
-// the shares are added in runs of RUN, and the runs to the bias. Neither the kernel nor the batch
-// changes that, so a token always gets the same bits.
+// the shares are added in runs of RUN, then the runs, and last the bias. Neither the kernel nor the
+// batch changes that, so a token always gets the same bits.
 #pragma once
 #include <slab.cuh>
 
 enum Output { HALVES, FLOATS, GATED };  // GATED gives activation(x @ W0) * (x @ W1)
 
-// Mirrored by Product in product.py.
+// Mirrored by Product in description.py.
 struct Product {
   Packed matrices[3];
   const u16* bias;  // for all the matrices side by side, or null
@@ -19,7 +19,7 @@ struct Product {
   int lookahead;         // bytes of a strip to keep on their way into the L2 cache
 };
 
-constexpr int RUN = 4;            // as in product.py
+constexpr int RUN = 4;            // as in description.py
 constexpr int PADDED_STRIP = 36;  // floats; spreads the tokens over the banks of shared memory
 
 // A warp's strip of y for its block's tokens, as the results of its mma instructions.
@@ -51,7 +51,7 @@ INLINE void write_results(const Sums& sums, float gain, const Product& product, 
   DYNAMIC_SHARED(float, partial);  // [warps][8 tokens][PADDED_STRIP]
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
   const auto total = [&](int own_strip, int token, int bias_column) {
-    float sum = product.bias ? to_float(product.bias[bias_column]) : 0.f;
+    float sum = 0;
     for (int first = own_strip; first < warps; first += WARPS_PER_RUN << shift) {
       float run = 0;
 #pragma unroll
@@ -59,7 +59,7 @@ INLINE void write_results(const Sums& sums, float gain, const Product& product, 
         if (const int w = first + (i << shift); w < warps) run += partial[(w * 8 + token) * PADDED_STRIP + lane];
       sum += run;
     }
-    return sum;
+    return product.bias ? sum + to_float(product.bias[bias_column]) : sum;
   };
   const int is_gated = product.output == GATED, y_shift = shift - is_gated;
 #pragma unroll

@@ -1,8 +1,6 @@
 """Multiplies by packed matrices: on tensor cores, or through cuBLAS for long prompts."""
 
-import ctypes
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple, Self
 
 import torch
@@ -10,37 +8,17 @@ from torch import Tensor
 
 from backends.exl2.config.architecture import Activation
 from backends.exl2.formats import Matrix
+from backends.exl2.kernels.cuda.description import RUN, Output, Product
+from backends.exl2.kernels.cuda.hopper_product import GROUP_SIZES, HopperProduct
 from backends.exl2.kernels.cuda.launcher import WARP, Card, Launcher
-from backends.exl2.kernels.cuda.packed import SLAB_ROWS, Packed
+from backends.exl2.kernels.cuda.packed import SLAB_ROWS
 from backends.exl2.kernels.cuda.packers import packer_of
 from backends.exl2.kernels.cuda.packing import Arena, DeviceMatrix, pack
+from backends.exl2.kernels.cuda.sums import Sums
 
-MOST_TOKEN_TILES = 4  # of 8 tokens, in a block of `multiply`; more take `multiply_wide`
-_MOST_WIDE_TILES = 8
-_RUN = 4  # as in product.cuh
+MOST_TOKEN_TILES = 4  # of 8 tokens, in a block of `multiply`; more take a wider kernel
+_NARROW_TILES, _WIDE_TILES = range(1, MOST_TOKEN_TILES + 1), (6, 8)
 _MOST_WARPS = 16  # in a block; also what a multiprocessor needs to keep its loads under way
-
-
-class Output(IntEnum):
-    """What a product writes: FP16, FP32, or the FP16 of activation(gate) * up."""
-
-    HALVES = 0
-    FLOATS = 1
-    GATED = 2
-
-
-class Product(ctypes.Structure):
-    """The description of a product that the `multiply` kernel takes, as a C struct."""
-
-    _fields_ = (
-        ("matrices", Packed * 3),
-        ("bias", ctypes.c_void_p),
-        ("columns", ctypes.c_int),
-        ("output", ctypes.c_int),
-        ("activation", ctypes.c_int),
-        ("strips_per_block", ctypes.c_int),
-        ("lookahead", ctypes.c_int),
-    )
 
 
 def warps_per_strip(card: Card, strips: int, slabs: int, strips_per_block: int) -> int:
@@ -50,9 +28,9 @@ def warps_per_strip(card: Card, strips: int, slabs: int, strips_per_block: int) 
     return 1 << max(min(fitting, slabs), 2).bit_length() - 1
 
 
-def compiled_tiles(token_tiles: int) -> int:
-    """Rounds a block's tiles up to a number that a kernel is compiled for."""
-    return token_tiles if token_tiles <= MOST_TOKEN_TILES else token_tiles + token_tiles % 2
+def is_packed(launcher: Launcher, tokens: int) -> bool:
+    """Whether a step of this length takes our own kernels, rather than cuBLAS."""
+    return launcher.sums is Sums.ORDERED or tokens <= launcher.card.most_packed_tokens
 
 
 def activation_defines(activation: int) -> dict[str, int]:
@@ -78,7 +56,7 @@ class WideBlock(NamedTuple):
 
     @classmethod
     def for_shares(cls, shares: int) -> Self:
-        teams = -(-shares // _RUN)
+        teams = -(-shares // RUN)
         return cls(teams, strips=4 if teams == 1 else 2)
 
     def shared_bytes(self, token_tiles: int) -> int:
@@ -119,8 +97,14 @@ class PackedProduct:
         self._strips = strips
         self._shares = warps_per_strip(card, strips * at_once, layouts[0].slabs, per_block)
         self._wide = WideBlock.for_shares(self._shares)
-        wide_fits = self._wide.shared_bytes(_MOST_WIDE_TILES) <= card.shared_bytes
-        self.most_token_tiles = _MOST_WIDE_TILES if wide_fits else MOST_TOKEN_TILES
+        self._hopper = None
+        self._token_tiles = [*_NARROW_TILES]  # in a block of each kernel that can run it
+        if card.arch == 90 and card.on_trial:
+            gating = {"ACTIVATION": int(activation), **activation_defines(activation)}
+            self._hopper = HopperProduct(launcher, layouts, self._shares, self._defines | gating)
+            self._token_tiles += [height // 8 for height in GROUP_SIZES[1:]]
+        elif self._wide.shared_bytes(_WIDE_TILES[-1]) <= card.shared_bytes:
+            self._token_tiles += _WIDE_TILES
         resident_strips = min(strips * at_once, card.multiprocessors * _MOST_WARPS)
         self.description = Product(
             tuple(layouts),
@@ -133,7 +117,7 @@ class PackedProduct:
         )
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._launcher.sums.are_ordered(len(x)) or self._output == Output.FLOATS:
+        if is_packed(self._launcher, len(x)) or self._output == Output.FLOATS:
             return self._multiply(self.description, x)
         if self._output == Output.GATED:
             return self.activate(*self.ups_and_gates(x))
@@ -141,7 +125,7 @@ class PackedProduct:
 
     def ups_and_gates(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a gated product's up and gate projections, before `activate`."""
-        if self._launcher.sums.are_ordered(len(x)):
+        if is_packed(self._launcher, len(x)):
             apart = Product.from_buffer_copy(self.description)
             apart.output, apart.columns = Output.HALVES, 2 * self._columns
             gate, up = self._multiply(apart, x).chunk(2, dim=1)
@@ -157,18 +141,25 @@ class PackedProduct:
         """Returns activation(gate) * up. It may overwrite `gate`."""
         return activate(self._launcher, up, gate, self.description.activation)
 
+    def token_tiles(self, tokens: int) -> int:
+        """The tiles of 8 tokens in the smallest block that holds so many, or else the largest."""
+        holding = (tiles for tiles in self._token_tiles if 8 * tiles >= tokens)
+        return next(holding, self._token_tiles[-1])
+
     def by_experts(self, x: Tensor, table: Tensor, tiles: Tensor, token_tiles: int) -> Tensor:
         """Multiplies each tile of rows by the expert that it names in `table`. Every expert's
         product has the shape of this one."""
+        if self._hopper and token_tiles > MOST_TOKEN_TILES:
+            return self._hopper.by_experts(self.description, x, table, tiles, 8 * token_tiles)
         return self._launch(self.description, x, len(tiles), token_tiles, table, tiles)
 
     def _multiply(self, product: Product, x: Tensor) -> Tensor:
+        if self._hopper and len(x) > 8 * MOST_TOKEN_TILES:
+            return self._hopper(product, x)
         # `multiply_wide` was measured to gain only with few strips, and two groups of tokens.
-        gains = self._shares == _MOST_WARPS and len(x) > 8 * _MOST_WIDE_TILES
-        most = self.most_token_tiles if gains else MOST_TOKEN_TILES
-        groups = -(-len(x) // (8 * most))
-        token_tiles = compiled_tiles(-(-len(x) // (8 * groups)))
-        return self._launch(product, x, groups, token_tiles)
+        gains = self._shares == _MOST_WARPS and len(x) > 8 * _WIDE_TILES[-1]
+        groups = -(-len(x) // (8 * (self._token_tiles[-1] if gains else MOST_TOKEN_TILES)))
+        return self._launch(product, x, groups, self.token_tiles(-(-len(x) // groups)))
 
     def _launch(
         self,
@@ -179,8 +170,7 @@ class PackedProduct:
         table: Tensor | None = None,
         tiles: Tensor | None = None,
     ) -> Tensor:
-        dtype = torch.float32 if product.output == Output.FLOATS else torch.half
-        y = torch.empty(len(x), product.columns, dtype=dtype, device=x.device)
+        y = x.new_empty(len(x), product.columns, dtype=product.dtype)
         defines = {"TOKEN_TILES": token_tiles, "EXPERTS": int(table is not None), **self._defines}
         defines |= activation_defines(product.activation)
         arguments = product, x, y, len(x), table, tiles

@@ -12,15 +12,16 @@ from torch.nn.functional import pad
 
 from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import Exl3Matrix
+from backends.exl2.kernels.cuda.description import Output
 from backends.exl2.kernels.cuda.experts import ExpertBatch, Routes, table_of
 from backends.exl2.kernels.cuda.launcher import WARP, Argument, Kernel, Launcher
 from backends.exl2.kernels.cuda.packers import packer_of
 from backends.exl2.kernels.cuda.packing import Arena
 from backends.exl2.kernels.cuda.product import (
-    Output,
     PackedProduct,
     activate,
     activation_defines,
+    is_packed,
 )
 from backends.exl2.kernels.matrices import MlpParts, Projection
 
@@ -143,7 +144,7 @@ class RotatedProduct:
             own = inputs[len(raw) : len(raw) + len(product.widths)]
             if routes:
                 raw += product.routed(own, table, routes)
-            elif self.launcher.sums.are_ordered(own.shape[1]) or self.output == Output.FLOATS:
+            elif is_packed(self.launcher, own.shape[1]) or self.output == Output.FLOATS:
                 raw += product.packed(own)
             else:
                 raw += product.decoded(own)

@@ -13,7 +13,7 @@ _FASTER_IN_FP16 = "GeForce RTX"
 
 
 class Sums(Enum):
-    """What multiplies a step of more than `MOST_PACKED_TOKENS`."""
+    """What multiplies a step of more than `Card.most_packed_tokens`."""
 
     ORDERED = auto()  # our own kernels, so a token gets the same bits in a step of any length
     FP32 = auto()  # cuBLAS
@@ -26,10 +26,6 @@ class Sums(Enum):
             return cls.ORDERED
         is_faster = _FASTER_IN_FP16 in card_name
         return cls.FP16 if (is_faster if fp16_sums is None else fp16_sums) else cls.FP32
-
-    def are_ordered(self, tokens: int) -> bool:
-        """Whether a step of this length takes our own kernels."""
-        return self is Sums.ORDERED or tokens <= MOST_PACKED_TOKENS
 
     def linear(self, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         """The product with FP16 weights, [columns, rows], on cuBLAS."""

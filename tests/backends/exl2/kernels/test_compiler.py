@@ -55,6 +55,8 @@ def kernels_of_an_8b_model(card, folder):
     mlp = CudaKernel(recorder).gated_mlp(matrix, matrix, matrix, Activation.SILU)
     for tokens in (8, 16, 24, 32, 300):
         mlp.apply(torch.zeros(tokens, 128).half())
+    tall = exl2_matrix([(4, 128)] * 32, 32)
+    CudaKernel(recorder).linear(tall).apply(torch.zeros(40, 4096).half())
     for kind in (3, Levels.FP8, Levels.TABLE):
         project = CudaKernel(recorder).linear(RandomGrouped(kind, 128, 32, 64)).apply
         project(torch.zeros(1, 128).half()), project(torch.zeros(300, 128).half())
@@ -117,7 +119,8 @@ def test_every_kernel_compiles(arch, lasting_cache, tmp_path, monkeypatch):
     if arch != 90 and tuple(checked(nvrtc.nvrtcVersion())) >= (12, 9):
         monkeypatch.setattr(compiler, "OPTIONS", (*compiler.OPTIONS, "--Ofast-compile=max"))
     wanted = kernels_of_an_8b_model(Card(arch, 40, 4 << 20, SHARED_KIB[arch] << 10), tmp_path)
-    foreign = set() if arch == 90 else {"attend_hopper"}
+    hoppers = {"attend_hopper", "multiply_hopper", "arrange", "add_runs"}
+    foreign = {"multiply_wide"} if arch == 90 else hoppers
     assert {name for name, _ in wanted} == {path.stem for path in SOURCES.glob("*.cu")} - foreign
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         cubins = pool.map(lambda kernel: cached_kernel(kernel[0], arch, dict(kernel[1])), wanted)

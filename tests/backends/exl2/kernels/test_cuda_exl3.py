@@ -8,8 +8,8 @@ from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import SlicedMatrix, read_matrix
 from backends.exl2.formats.checkpoint import Checkpoint
 from backends.exl2.kernels.cuda import experts as cuda_experts
+from backends.exl2.kernels.cuda.description import Output
 from backends.exl2.kernels.cuda.matrices import CudaKernel
-from backends.exl2.kernels.cuda.product import Output
 from backends.exl2.kernels.cuda.rotated import TrellisProduct
 from backends.exl2.kernels.matrices import HostBound
 from backends.exl2.kernels.torch_matrices import TorchKernel
@@ -110,7 +110,7 @@ def expert_layer(*codings):
 
 @pytest.mark.parametrize(("count", "tokens"), [(4, 1), (4, 70), (2, LONG)])
 def test_a_mixture_of_experts_matches_in_any_batch(launcher, count, tokens, monkeypatch):
-    """70 tokens take `multiply_wide`, and LONG runs the experts one by one."""
+    """70 tokens take a wider kernel, and LONG runs the experts one by one."""
     monkeypatch.setattr(cuda_experts, "_MOST_BATCHED_WORK", 0)
     layer, experts = expert_layer(*[MCG] * count), Experts(count, 2, 72, True)
     ours = mixture(launcher, layer, experts)

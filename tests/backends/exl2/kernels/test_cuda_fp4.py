@@ -5,8 +5,9 @@ import torch
 
 from backends.exl2.config.architecture import Activation
 from backends.exl2.formats import derived
+from backends.exl2.kernels.cuda.description import Output
 from backends.exl2.kernels.cuda.matrices import CudaKernel
-from backends.exl2.kernels.cuda.product import Output, PackedProduct
+from backends.exl2.kernels.cuda.product import PackedProduct
 from common.errors import LoadError
 from tests.backends.exl2.factories import error, exl2_matrix
 from tests.backends.exl2.formats.made import CASES, read_case

@@ -11,8 +11,9 @@ from backends.exl2.formats.exl2 import WIDTHS
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.cuda import experts as cuda_experts
+from backends.exl2.kernels.cuda.description import Output
 from backends.exl2.kernels.cuda.matrices import CudaKernel
-from backends.exl2.kernels.cuda.product import Output, PackedProduct
+from backends.exl2.kernels.cuda.product import PackedProduct
 from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS
 from backends.exl2.kernels.matrices import HostBound
 from backends.exl2.kernels.torch_matrices import TorchKernel
@@ -239,7 +240,7 @@ def test_a_token_gets_the_same_bits_in_any_short_batch(launcher):
 
 
 def as_the_only_expert(product, x):
-    """In blocks of 64 tokens, which takes `multiply_wide` whatever the shape."""
+    """In blocks of 64 tokens, which takes a wider kernel than `multiply` whatever the shape."""
     spans = [(0, first, min(first + 64, len(x))) for first in range(0, len(x), 64)]
     table = torch.frombuffer(bytearray(product.description), dtype=torch.uint8).to(x.device)
     return product.by_experts(x, table, torch.tensor(spans).int().to(x.device), token_tiles=8)
@@ -289,7 +290,7 @@ def test_the_planned_size_covers_what_is_kept(launcher):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 32, 100, 256, 300])
+@pytest.mark.parametrize("tokens", [1, 32, 100, 256, 300, 600])
 def test_matrices_of_an_8b_model_match(gpu_launcher, tokens):
     wide = [(5, 128)] * 3 + [(4, 128)] * 29
     gate = exl2_matrix(wide, 14336)

@@ -1,9 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import DenseMatrix
-from backends.exl2.kernels.cuda import experts, sums
+from backends.exl2.kernels.cuda import experts
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.torch_matrices import BlockedTorchKernel, TorchKernel
@@ -32,8 +34,7 @@ def test_the_settings_choose_and_else_the_cards_model(card, deterministic, fp16_
 @pytest.mark.parametrize("kind", ["EXL2", "EXL3", "experts"])
 def test_ordered_sums_give_a_token_the_same_bits_in_a_long_step(launcher, kind, monkeypatch):
     monkeypatch.setattr(launcher, "sums", Sums.ORDERED)
-    monkeypatch.setattr(sums, "MOST_PACKED_TOKENS", 2)  # the emulator is slow
-    monkeypatch.setattr(experts, "MOST_PACKED_TOKENS", 2)
+    monkeypatch.setattr(launcher, "card", replace(launcher.card, most_packed_tokens=2))
     monkeypatch.setattr(experts, "_MOST_BATCHED_WORK", 0)
     if kind == "experts":
         mlp = mixture(launcher, expert_layer(4), Experts(4, 2, 128, True))

@@ -44,10 +44,10 @@ static void open_if_full(Barrier& barrier) {
   if (barrier.arrived == barrier.expected) barrier.arrived = 0, barrier.opened++;
 }
 
-__attribute__((noinline)) static void wait_at(Barrier& barrier) {
+__attribute__((noinline)) static void wait_at(Barrier& barrier, bool arrives = true) {
   Thread& self = threads[threadIdx.x];
   self.barrier = &barrier, self.opened = barrier.opened;
-  barrier.arrived++;
+  barrier.arrived += arrives;
   open_if_full(barrier);
   if (!_setjmp(self.resume)) _longjmp(scheduler, 1);
 }
@@ -74,6 +74,7 @@ __attribute__((noinline)) static void resume(Thread& thread) {
 static bool run_block() {
   block = {(int)blockDim.x};
   for (Barrier& warp : warps) warp = {32};
+  for (Barrier& team : teams) team = {};
   for (u32 i = 0; i < blockDim.x; i++) threads[i].barrier = nullptr, threads[i].begun = threads[i].done = false;
   for (bool moved = true; moved;) {
     moved = false;
