@@ -176,7 +176,9 @@ def build_vision_model(name, folder):
     model = kind(config).eval()
     for key, weight in model.named_parameters():
         is_norm = re.search(r"(norm|ln)\w*\.weight", key) is not None
-        weight.data = weight.data.normal_(is_norm, 0.1).bfloat16().float()
+        # Nothing else scales Gemma 4's scores down, and large ones magnify any rounding.
+        gain = 0.15 if architecture == "Gemma4" and "k_norm" in key else 1
+        weight.data = (gain * weight.data.normal_(is_norm, 0.1)).bfloat16().float()
     for key, buffer in model.named_buffers():
         if ".std_" in key:
             buffer.copy_(buffer.normal_(key.endswith("scale"), 0.5).bfloat16())

@@ -31,9 +31,9 @@ _PIXEL_BYTES = 3 * (1 + 4 * 4)  # as it arrives, and in float32 on its way to be
 
 
 def tower_dtype(device: torch.device) -> torch.dtype:
-    """Not FP16, which some towers overflow."""
+    """FP16 where a tower that overflows it can turn to BF16, and otherwise float32."""
     lacks_bf16 = device.type == "cpu" or (arch_of(device) or _AMPERE) < _AMPERE
-    return torch.float32 if lacks_bf16 else torch.bfloat16
+    return torch.float32 if lacks_bf16 else torch.half
 
 
 @dataclass(frozen=True, slots=True)

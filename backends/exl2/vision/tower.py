@@ -4,13 +4,16 @@ The names of the towers' classes move between releases, so it goes by a family's
 """
 
 import copy
-from functools import partial
+from collections import deque
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import torch
 import transformers
+from loguru import logger
 from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 from transformers.initialization import no_init_weights
@@ -33,16 +36,20 @@ class Tower:
         self._family, self._config, self._hidden = spec.family, spec.config, spec.shape.hidden
         self._device, self._dtype = device, tower_dtype(device)
         self._model = _without_weights(spec, self._dtype)
+        self._weights: list[Tensor] = []
         for part in spec.family.modules:
             stored = self._model.get_submodule(part).state_dict(prefix=f"{part}.", keep_vars=True)
             for name, weight in stored.items():
                 weight.data = spec.tensor(name, weight.shape).to(device, self._dtype, copy=True)
+                self._weights.append(weight)
         self._model.to(device).eval()
         if device.type == "cuda":
             # cuDNN would build kernels for every new size, and take memory that no plan has.
             torch.backends.cudnn.enabled = False
             torch.backends.cuda.enable_cudnn_sdp(False)
             _pace(self._model, device)
+            # Or the first image would wait a second for torch to load its kernels.
+            self.encode(spec.layout.prepare(PIL.Image.new("RGB", (448, 448), "grey")))
 
     def encode(self, image: Image) -> Tensor:
         """The image's features in host memory: [1 + DeepStack's layers, features, hidden]."""
@@ -53,7 +60,18 @@ class Tower:
     def _encode(self, view: View) -> Tensor:
         result = self._model.get_image_features(**self._inputs(self._pixels(view)))
         levels = [result.pooler_output, *getattr(result, "deepstack_features", ())]
-        return torch.stack([level[0] for level in levels]).cpu()
+        features = torch.stack([level[0] for level in levels])
+        if self._dtype == torch.half and not features.isfinite().all():
+            self._turn_to_bf16()
+            return self._encode(view)
+        return features.cpu()
+
+    def _turn_to_bf16(self) -> None:
+        """It has float32's range in the same memory, and eight times FP16's error."""
+        logger.info("The vision tower overflows FP16, so it now runs in BF16.")
+        self._dtype = torch.bfloat16
+        for weight in self._weights:
+            weight.data = weight.data.bfloat16()
 
     def _pixels(self, view: View) -> Tensor:
         """[3, height, width], as the model's image processor would give them."""
@@ -132,28 +150,36 @@ def _attend(
     `cu_seq_lens_q` has the bounds of its windows. Those of one size are a batch: Transformers' own
     code would launch kernels for each of hundreds.
     """
-    bounds = [] if cu_seq_lens_q is None else cu_seq_lens_q.tolist()
-    if len(bounds) <= 2:
+    if cu_seq_lens_q is None or len(cu_seq_lens_q) <= 2:
         attended = scaled_dot_product_attention(queries, keys, values, scale=scaling)
         return attended.transpose(1, 2), None
-    starts: dict[int, list[int]] = {}
-    for start, stop in pairwise(bounds):
-        starts.setdefault(stop - start, []).append(start)
     by_patch = [each[0].transpose(0, 1) for each in (queries, keys, values)]
     result = by_patch[0].new_empty(by_patch[0].shape)
-    for size, own in starts.items():
-        patches = (torch.tensor(own)[:, None] + torch.arange(size)).to(result.device)
+    for patches in _windows(cu_seq_lens_q, result.device):
         q, k, v = (each[patches].transpose(1, 2) for each in by_patch)
         result[patches] = scaled_dot_product_attention(q, k, v, scale=scaling).transpose(1, 2)
     return result[None], None
 
 
+@lru_cache(maxsize=1)  # a view's blocks pass the same tensor, and to read it waits for the device
+def _windows(bounds: Tensor, device: torch.device) -> list[Tensor]:
+    """For each size of window: the patches of all that have it, as [windows, size]."""
+    starts: dict[int, list[int]] = {}
+    for start, stop in pairwise(bounds.tolist()):
+        starts.setdefault(stop - start, []).append(start)
+    return [
+        (torch.tensor(own)[:, None] + torch.arange(size)).to(device) for size, own in starts.items()
+    ]
+
+
 def _pace(model: nn.Module, device: torch.device) -> None:
-    """Makes the tower wait for each of its blocks. It shares a stream with the engine's steps, so
-    a step then finds at most one block queued before it."""
+    """Keeps the host at most one of the tower's blocks ahead of the device. The tower shares a
+    stream with the engine's steps, so a step then finds little queued before it."""
+    ends: deque[torch.cuda.Event] = deque(maxlen=2)
 
     def wait(*unused: object) -> None:
-        torch.cuda.current_stream(device).record_event().synchronize()
+        ends.append(torch.cuda.current_stream(device).record_event())
+        ends[0].synchronize()
 
     for blocks in model.modules():
         for block in blocks if isinstance(blocks, nn.ModuleList) else ():

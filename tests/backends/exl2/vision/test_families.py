@@ -8,9 +8,10 @@ import torch
 from backends.engine.scheduling.images import readable_end
 from backends.engine.scheduling.pages import pages_for
 from backends.engine.scheduling.sequence import Sequence
+from backends.exl2.vision import tower
 from tests.backends.exl2.factories import chunk_of, error, step_of
-from tests.backends.exl2.vision.support import STORY, Seer, assert_as_transformers
-from tests.vision_models import MODELS, noise
+from tests.backends.exl2.vision.support import STORY, Built, Seer, assert_as_transformers
+from tests.vision_models import MODELS, build_vision_model, noise
 
 PICTURES = [noise(57, 35, 1), noise(90, 140, 2)]
 SETUPS = [
@@ -78,3 +79,27 @@ def test_pictures_of_any_size_are_scaled_as_transformers_scales_them(built, name
         else:
             expected = inputs.pixel_values[0] if name == "smolvlm" else inputs.pixel_values
             assert [(3, view.height, view.width) for view in views] == [e.shape for e in expected]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_tower_in_fp16_keeps_the_bound_of_a_gpu(built, name, monkeypatch):
+    monkeypatch.setattr(tower, "tower_dtype", lambda device: torch.half)
+    seer = Seer((model := built(name)).folder, window_cache_size=2048)
+    request = seer.request("Look: ", PICTURES[0], STORY)
+    expected = model.logits(request.prompt, PICTURES[:1])
+    assert error(logits_in_chunks(seer, request, 29), expected) < 5e-3
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_tower_that_overflows_fp16_turns_to_bf16(tmp_path, device, monkeypatch, log):
+    monkeypatch.setattr(tower, "tower_dtype", lambda device: torch.half)
+    model = Built(tmp_path, *build_vision_model("qwen2.5", tmp_path))
+    mlp = model.model.model.visual.blocks[0].mlp
+    for matrix in mlp.gate_proj, mlp.up_proj:
+        matrix.weight.data *= 512
+    model.model.save_pretrained(tmp_path)
+    seer = Seer(tmp_path, [device])
+    request = seer.request("Look: ", PICTURES[0], STORY)
+    expected = model.logits(request.prompt, PICTURES[:1])
+    assert error(logits_in_chunks(seer, request, 29), expected) < 0.03
+    assert sum("now runs in BF16" in line for line in log) == 1
