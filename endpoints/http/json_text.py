@@ -16,6 +16,7 @@ _MOST_DIGITS = 400  # beyond any float, and the time to convert grows with the s
 _LONG_NUMBER, _AS_ZEROS = b"0" * (_MOST_DIGITS + 1), bytes.maketrans(b"123456789", b"0" * 9)
 _TOO_DEEP = f"is nested more than {DEEPEST} levels deep"
 _NESTING = (list, dict)
+_AT_ONCE = 2**18  # bytes that are parsed while the GIL is held, which takes a few milliseconds
 _PIECE = 2**20  # bytes that are looked at while the GIL is held
 
 
@@ -26,7 +27,7 @@ def parse_body(data: bytes) -> Any:
         text = data.decode(encoding, "surrogatepass")
         data = data if encoding == "utf-8" else text.encode(errors="surrogatepass")
         check_size(data)
-        is_harmless = len(data) <= QUICK_BYTES and _LONG_NUMBER not in data.translate(_AS_ZEROS)
+        is_harmless = len(data) <= _AT_ONCE and _LONG_NUMBER not in data.translate(_AS_ZEROS)
         body = json.loads(text, parse_int=None if is_harmless else _integer)
     except json.JSONDecodeError as error:
         reason = f"{error.msg} (at character {error.pos})"

@@ -25,18 +25,26 @@ def most_shifts(model: ModelSpec) -> int:
 
 
 def shift_caches(layers: Sequence[Attention], shift: Shift, at_once: int) -> None:
-    """Does the shift in layers that share a device, `at_once` tokens at a time."""
+    """Does the shift in layers that share a device, `at_once` elements of keys at a time."""
+    tokens = max(at_once // max(layer.kv_heads * layer.head_dim for layer in layers), 1)
     targets = _slots(shift.targets)
     sources = _slots(shift.sources)[shift.distance % PAGE_SIZE :][: len(targets)]
-    blocks = upload(np.stack([sources, targets]), layers[0].keys.device).split(at_once, dim=1)
+    blocks = upload(np.stack([sources, targets]), layers[0].keys.device).split(tokens, dim=1)
     for layer in layers:
         turn_back = _turning(layer, -shift.distance)
         for read, written in blocks:  # in order, since a target may be an earlier block's source
             keys = layer.format.decode(layer.keys.index_select(0, read), torch.float32)
             turned = layer.format.encode(keys.float() @ turn_back)
-            layer.keys.index_copy_(0, written, turned.to(layer.keys.dtype))
+            _words(layer.keys).index_copy_(0, written, _words(turned.to(layer.keys.dtype)))
             if not layer.latent_rank:  # whose values have moved with their keys
-                layer.values.index_copy_(0, written, layer.values.index_select(0, read))
+                values = _words(layer.values)
+                values.index_copy_(0, written, values.index_select(0, read))
+
+
+def _words(vectors: Tensor) -> Tensor:
+    """A view with few, wide elements, since indexing takes about as long for one of any width."""
+    tokens = vectors.flatten(1)
+    return tokens if tokens[0].nbytes % 8 else tokens.view(torch.int64)
 
 
 def _slots(pages: Sequence[int]) -> NDArray[np.int64]:

@@ -53,7 +53,8 @@ class ModelRunner:
         self.stages = stages
         self.vision = vision
         self._head = stages[-1].head
-        self._chunk_size = info.chunk_size
+        # A chunk's working memory is more than so many elements of keys need on their way.
+        self._shifted_at_once = info.chunk_size * hidden
         self._last_device = stages[-1].ops.device
         self.sampling = stages[-1].ops.sampling
         self._spare_page = info.cache_size // PAGE_SIZE  # the caches have one page beyond the pool
@@ -151,9 +152,8 @@ class ModelRunner:
 
     def shift(self, shift: Shift) -> None:
         for stage in self.stages:
-            # A chunk's working memory is more than so many tokens' keys need on their way.
             with on_device(stage.ops.device):
-                shift_caches(stage.attention, shift, self._chunk_size)
+                shift_caches(stage.attention, shift, self._shifted_at_once)
         self.execute(SchedulerOutput((shift.seam,), caches_only=True), None)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def test_a_move_in_place_gives_what_a_fresh_store_does(device, rotation, bits, b
 
     sources, targets = array("i", PAGES[2:]), array("i", PAGES[1:6])
     shift = Shift(chunk_of([], 0, 16, PAGES), sources, targets, DISTANCE)
-    shift_caches([layer], shift, at_once=24)
+    shift_caches([layer], shift, at_once=24 * layer.kv_heads * layer.head_dim)
     found, expected = (it.format.decode(it.keys[slots[:96]], torch.half) for it in (layer, fresh))
     assert error(found, expected) < bound
     assert torch.equal(layer.values[slots[:96]], fresh.values[slots[:96]])
@@ -67,7 +67,7 @@ def test_a_move_turns_only_the_rope_key_of_a_latent():
     before, rotation = latents.clone(), Rotation(FREQUENCIES(32), True)
     layer = Attention(latents, latents, CacheFormat(96), 2, rotation, 1.0, latent_rank=64)
     shift = Shift(chunk_of([], 0, 16, PAGES), array("i", [2]), array("i", [0]), 32)
-    shift_caches([layer], shift, at_once=24)
+    shift_caches([layer], shift, at_once=24 * layer.kv_heads * layer.head_dim)
     assert error(latents[:16], turn(before[32:48], rotation, torch.tensor([-32]))) < 1e-6
 
 
