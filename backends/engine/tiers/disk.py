@@ -84,12 +84,13 @@ class DiskTier(Tier[DiskSegment]):
         data = self.blank(len(rows), segment.page_bytes)
         with segment.path.open("rb") as file:
             file.seek(segment.offset(rows.start))
-            is_whole = file.readinto(data.data) == data.nbytes
-        if not is_whole or any(
-            self._checksum(segment.keys[row], page) != segment.checksums[row]
-            for row, page in zip(rows, data, strict=True)
-        ):
-            raise OSError(f"{segment.path} is damaged")
+            for row, page in zip(rows, data, strict=True):  # checked while the CPU's cache has it
+                is_whole = file.readinto(page.data) == page.nbytes
+                if (
+                    not is_whole
+                    or self._checksum(segment.keys[row], page) != segment.checksums[row]
+                ):
+                    raise OSError(f"{segment.path} is damaged")
         return data
 
     def drop(self, segment: DiskSegment) -> None:

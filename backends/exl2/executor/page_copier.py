@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, groupby, pairwise
 from queue import SimpleQueue
-from threading import Lock
+from threading import Condition, Lock
 
 import numpy as np
 import torch
@@ -39,6 +39,7 @@ class TensorCopier:
         size = self.batch_pages * max(block.page_bytes for block in blocks)
         for buffer in _host_buffers(size, pinned=bool(self._gpus)):
             self._buffers.put(buffer)
+        self._writes = _Calls()
 
     def fence(self) -> Callable[[], None]:
         events = {gpu: _event_on(torch.cuda.current_stream(gpu)) for gpu in self._gpus}
@@ -51,6 +52,7 @@ class TensorCopier:
         return wait
 
     def read(self, pages: Sequence[int], data: PageBytes) -> None:
+        self._writes.wait()  # a request waits for those, and a save is seldom urgent
         with self._buffer() as buffer:
             for block, columns in self._blocks:
                 part = buffer[: len(pages) * block.page_bytes]
@@ -58,7 +60,7 @@ class TensorCopier:
                 data[:, columns] = part.numpy().reshape(len(pages), -1)
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
-        with self._buffer() as buffer:
+        with self._writes.counted(), self._buffer() as buffer:
             for block, columns in self._blocks:
                 part = buffer[: len(pages) * block.page_bytes]
                 part.numpy().reshape(len(pages), -1)[:] = data[:, columns]
@@ -72,6 +74,33 @@ class TensorCopier:
                 yield buffer
         finally:
             self._buffers.put(buffer)
+
+
+class _Calls:
+    """Counts the calls that threads are making."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._changed = Condition()
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        self._add(1)
+        try:
+            yield
+        finally:
+            self._add(-1)
+
+    def wait(self) -> None:
+        """Returns once there are none."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._count)
+
+    def _add(self, calls: int) -> None:
+        with self._changed:
+            self._count += calls
+            if not self._count:
+                self._changed.notify_all()
 
 
 class _Block:
