@@ -39,9 +39,9 @@ def states(server):
 
 
 def test_fit_gives_the_context_that_a_load_then_chooses(models, leave_free, tmp_path):
-    leave_free(4 * GIB)
+    leave_free(3.5 * GIB)
     here = context_by_fit(models / "a", tmp_path)
-    imagined = context_by_fit(models / "a", tmp_path, "--vram", "4")
+    imagined = context_by_fit(models / "a", tmp_path, "--vram", "3.5")
     with running_server(tmp_path, models / "a") as server:
         context = server.request("/v1/model")["parameters"]["max_seq_len"]
         complete(server, "a", context - 4)

@@ -85,10 +85,14 @@ def test_a_model_with_sliding_windows_is_read_whole():
 
 @pytest.mark.gpu
 def test_a_models_memory_is_free_before_the_next_one_loads():
+    def allocated():
+        torch._C._cuda_clearCublasWorkspaces()  # torch keeps one for each stream of its pool
+        return torch.cuda.memory_allocated()
+
     evaluated(FINE, ORIGINAL)  # what the kernels keep for good is taken by now
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     assert evaluated(FINE, ORIGINAL, cache_mode="Q8").difference.kl_divergence < 0.05
-    assert torch.cuda.memory_allocated() <= before
+    assert allocated() <= before
 
 
 def test_a_text_is_read_as_editors_save_it(tmp_path):

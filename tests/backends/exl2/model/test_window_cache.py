@@ -40,13 +40,14 @@ def logits_of(options, device):
 @pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("mode", ["FP16", "Q6"])
 def test_logits_are_those_of_a_whole_cache(setup, mode):
-    device, kernel, _ = setup
+    device, kernel, bound = setup
     options = replace(GEMMA, kernel=kernel, cache_mode=mode)
     found, info = logits_of(options, device)
     expected, whole = logits_of(replace(options, window_cache_size=1024), device)
     assert (info.window_cache_size, whole.window_cache_size) == (512, 0)
     assert info.cache_bytes / whole.cache_bytes == (1040 + 528) / 2080
-    assert error(found, expected) == 0
+    # exllamav2 sums with atomics, so it never gives the same bits twice.
+    assert error(found, expected) <= (bound if kernel == "exllamav2" else 0)
 
 
 def test_a_chat_is_answered_from_the_cache_as_it_is_when_read_whole():
