@@ -1,6 +1,6 @@
 """Whether a real model gives the same logprobs and answers on the `cuda` kernel as on a CPU.
 
-    python benchmarks/real_model.py MODEL_DIR [--text FILE] [--record FILE]
+    python benchmarks/real_model.py MODEL_DIR [--text FILE] [--record FILE] [--fp16-sums]
 
 A server on each device scores a text and its end, and answers eight questions at once, greedily.
 The exit status is 0 only if all eight answers agree and both mean gaps are under 0.01.
@@ -34,8 +34,8 @@ QUESTIONS = (
     "What is 12 times 12?",
 )
 ANSWER_TOKENS = 48
-# The `cuda` kernel multiplies in one way for up to 256 tokens, and in another for more. So the
-# text is also scored twice over, which must be well above that.
+# The `cuda` kernel multiplies in one way for up to 256 or 512 tokens, and in another for more. So
+# the text is also scored three times over, which must be well above that.
 PROSE = ROOT / "LICENSE"
 SHORT_CHARACTERS = 350
 MEAN_GAP_LIMIT = 0.01  # nats
@@ -46,7 +46,7 @@ class Record(BaseModel):
 
     device: str
     text: str
-    logprobs: dict[str, list[float]]  # of the text's end, all of it, and it twice
+    logprobs: dict[str, list[float]]  # of the text's end, all of it, and it three times
     answers: list[str]
 
 
@@ -62,13 +62,13 @@ def answer(server: Server, question: str) -> str:
     return server.request("/v1/chat/completions", body)["choices"][0]["message"]["content"]
 
 
-def measure(model: Path, text: str, kernel: str) -> Record:
+def measure(model: Path, text: str, **settings: object) -> Record:
     with (
         TemporaryDirectory() as folder,
-        running_server(Path(folder), model.absolute(), kernel=kernel) as server,
+        running_server(Path(folder), model.absolute(), **settings) as server,
         ThreadPoolExecutor(len(QUESTIONS)) as pool,
     ):
-        texts = {"short": text[-SHORT_CHARACTERS:], "long": text, "doubled": text * 2}
+        texts = {"short": text[-SHORT_CHARACTERS:], "long": text, "tripled": text * 3}
         return Record(
             device=server.request("/v1/model")["parameters"]["device"],
             text=text,
@@ -79,7 +79,7 @@ def measure(model: Path, text: str, kernel: str) -> Record:
 
 def measure_on_cpu(model: Path, text: str) -> Record:
     with patch.dict(os.environ, CUDA_VISIBLE_DEVICES="-1"):
-        return measure(model, text, "torch")
+        return measure(model, text, kernel="torch")
 
 
 def read_record(path: Path, text: str) -> Record:
@@ -119,6 +119,7 @@ def main() -> None:
         metavar="FILE",
         help="Read the CPU's results from this file if it exists, and otherwise save them to it.",
     )
+    parser.add_argument("--fp16-sums", action="store_true", help="Turn on model.fp16_sums.")
     args = parser.parse_args()
     text = args.text.read_text(encoding="utf-8")
 
@@ -135,7 +136,7 @@ def main() -> None:
             "torch sees no GPU, so nothing was compared. "
             "Use --record to take the CPU's results to a machine that has one."
         )
-    if not compare(cpu, measure(args.model, text, "cuda")):
+    if not compare(cpu, measure(args.model, text, kernel="cuda", fp16_sums=args.fp16_sums)):
         sys.exit(f"Failed: every answer must agree, and each mean gap be under {MEAN_GAP_LIMIT}.")
 
 
