@@ -77,6 +77,11 @@ def plan_load(
     `free_bytes` stands for what each device has free, and `reader` reads the main model's folder.
     """
     devices = devices or visible_devices(options.devices)
+    if options.deterministic and options.offload:
+        raise LoadError(
+            "model.deterministic and model.offload cannot both be on: a step's length "
+            "decides whether offloaded weights meet the CPU or the GPU, which round differently."
+        )
     main = ModelSpec.read(options, reader)
     draft = _read_useful_draft(options, main, devices[0])
     plan_with = partial(_plan, options, devices, free_bytes, reader, main)

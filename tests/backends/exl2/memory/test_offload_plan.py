@@ -10,7 +10,7 @@ from backends.exl2.kernels.cpu.compiler import host_targets
 from backends.exl2.memory import autosplit, offload
 from backends.exl2.memory.load_plan import plan_load
 from backends.exl2.memory.plan import GIB
-from common.errors import NoRoomError
+from common.errors import LoadError, NoRoomError
 from common.protocol.loading import LoadOptions
 from tests.backends.exl2.cards import card, install
 from tests.backends.exl2.factories import FIXTURES
@@ -73,6 +73,11 @@ def test_the_refusal_names_the_setting_only_where_it_would_help(plan_short_of):
     for options in options, MIXTURE:  # noqa: B020
         with pytest.raises(NoRoomError, match=r"smaller model.$"):
             plan_load(options, [torch.device("cpu")], [1])
+
+
+def test_deterministic_is_refused_beside_it():
+    with pytest.raises(LoadError, match=r"model\.deterministic and model\.offload cannot both"):
+        plan_load(replace(MIXTURE, deterministic=True), [torch.device("cpu")], [1 << 30])
 
 
 def test_too_little_ram_is_refused_with_numbers(plan_short_of, monkeypatch):
