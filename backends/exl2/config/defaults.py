@@ -50,18 +50,19 @@ MIXTRAL = _decoder(32000, 4096, 14336, 32, 32, 8, 131072, rms_norm_eps=1e-5, **_
     "rope_theta": 1e6,
     "sliding_window": None,
 }
+_MINISTRAL_ROPE: Defaults = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16384,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 MINISTRAL_3 = _decoder(131072, 4096, 14336, 34, 32, 8, 262144, rms_norm_eps=1e-5, head_dim=128) | {
     "sliding_window": None,
     "llama_4_scaling_beta": None,
-    "rope_parameters": {
-        "rope_type": "yarn",
-        "rope_theta": 1e6,
-        "factor": 16.0,
-        "original_max_position_embeddings": 16384,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-        "llama_4_scaling_beta": 0.1,
-    },
+    "rope_parameters": _MINISTRAL_ROPE,
 }
 
 _QWEN_WINDOWS = _WINDOWS | {"use_sliding_window": False, "max_window_layers": 28}
@@ -240,7 +241,7 @@ MISTRAL_4 = _decoder(131072, 4096, 12288, 36, 32, 32, 1048576, **_LATENTS) | {
     "n_routed_experts": 128,
     "routed_scaling_factor": 1.0,
     "llama_4_scaling_beta": None,
-    "rope_parameters": MINISTRAL_3["rope_parameters"]
+    "rope_parameters": _MINISTRAL_ROPE
     | {"rope_theta": 1e4, "factor": 128.0, "original_max_position_embeddings": 8192},
 }
 MINIMAX_M2 = _decoder(200064, 3072, 1536, 62, 48, 8, 196608, rms_norm_eps=1e-6, head_dim=128) | {
