@@ -168,8 +168,8 @@ def _exp(x: Expr) -> Expr:
     """e ** x for x <= 0, to float32's precision. Results that would be slow denormals are 0."""
     powers = x * math.log2(math.e)
     whole = powers.math("rint")
-    rest, series = powers - whole, x.matched(0)[1]
+    rest, series = powers - whole, x.like(0)
     for degree in reversed(range(7)):
         series = series.fma(rest, math.log(2) ** degree / math.factorial(degree))
     power = ((whole.to(I32) + 127) << 23).cast(x.raw.type)
-    return x.matched(0)[1].where(x < -60, series * power)
+    return x.like(0).where(x < -60, series * power)

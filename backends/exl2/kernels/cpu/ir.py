@@ -65,8 +65,12 @@ class Expr:
     def matched(self, other: "Operand") -> tuple["Expr", "Expr"]:
         """Both, as values of one type."""
         if not isinstance(other, Expr):
-            return self, self.f.constant(self.raw.type, other)
+            return self, self.like(other)
         return self.splat(other.lanes), other.splat(self.lanes)
+
+    def like(self, number: float) -> "Expr":
+        """A constant of the same type."""
+        return self.f.constant(self.raw.type, number)
 
     def splat(self, lanes: int = LANES) -> "Expr":
         if self.lanes or not lanes:

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 STRIP_COLUMNS = 16
+PAIR_COLUMNS = 2 * STRIP_COLUMNS  # a matrix is padded to whole pairs of strips
 SCALE_BYTES = 2 * STRIP_COLUMNS
 UNIT_FIELDS = 3  # in the table of units: its width, and where in a strip its scales and codes are
 

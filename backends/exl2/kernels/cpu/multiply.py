@@ -28,18 +28,20 @@ from backends.exl2.kernels.cpu.ir import (
     join,
     vector,
 )
-from backends.exl2.kernels.cpu.layout import SCALE_BYTES, STRIP_COLUMNS, Header, HostCoding, Kind
+from backends.exl2.kernels.cpu.layout import PAIR_COLUMNS, SCALE_BYTES, STRIP_COLUMNS, Header, HostCoding, Kind
 from backends.exl2.kernels.cpu.targets import Isa
 from backends.exl2.kernels.cpu.units import read_floats, read_integers, unit_fields
 
 TILE_ROWS = 64  # their inputs stay in the L2 cache while the weights pass
 _AHEAD = 2048  # bytes by which prefetches lead the reads
-_AddTo = Callable[[Expr, Expr], Expr]  # takes a token's sums, and the address of its inputs
+_SUMS_AT_ONCE = 4  # of a strip and a token: each would otherwise wait for itself
+# A unit's products with some tokens, given the addresses of their inputs; and the products' scales.
+_Product = tuple[Callable[[list[Expr]], list[Expr]], Operand]
 
 
 def block_columns(coding: HostCoding) -> int:
     """How many columns a block of `multiply` has. A trellis's results are rotated together."""
-    return BLOCK if coding.kind == Kind.TRELLIS else STRIP_COLUMNS
+    return BLOCK if coding.kind == Kind.TRELLIS else PAIR_COLUMNS
 
 
 class _Task(NamedTuple):
@@ -126,90 +128,120 @@ def multiply(f: IrFunction, target: Isa, coding: HostCoding, widths: tuple[int, 
     """
     *shared, across, places, y, y_stride = f.arguments(9)
     strips = block_columns(coding) // STRIP_COLUMNS
-    sums = f.buffer(strips * TILE_ROWS * LINE)  # by strip, then by token
+    # AVX-512 multiplies faster than it loads inputs, and has the registers for two strips' codes.
+    together = 2 if target.register_bytes == LINE and coding.is_integer else 1
+    sums = f.buffer(TILE_ROWS * strips * LINE)  # by token, then by strip
     with f.blocks() as block:
         part, column, y_column = (places.item(block % across * 3 + field) for field in range(3))
         task = _Task.of(shared, block // across, part)
-        with f.loop(strips) as strip:
-            start = (column // STRIP_COLUMNS + strip) * task.field("strip_bytes")
-            own = sums + strip * TILE_ROWS * LINE
-            units = partial(_units, target, coding, widths, task, task.table("strips") + start)
-            with f.when(task.count < 2):  # a reply's token: its sum stays in a register
-                total = Variable(f.constant(FLOATS, 0))
-                for add_to, inputs in units():
-                    total.set(add_to(total.get(), inputs))
-                own.store(total.get())
-            with f.when(task.count > 1):
-                with f.loop(task.count) as row:
-                    (own + row * LINE).store(f.constant(FLOATS, 0))
-                for add_to, inputs in units():
-                    with f.loop(task.count) as row:
-                        place = own + row * LINE
-                        place.store(add_to(place.load(FLOATS), inputs + row * coding.input_bytes))
+        with f.loop(strips, step=together) as strip:
+            first, size = column // STRIP_COLUMNS + strip, task.field("strip_bytes")
+            own = [task.table("strips") + (first + index) * size for index in range(together)]
+            _multiply_strips(target, coding, widths, task, own, sums + strip * LINE)
 
         gains, bias = (task.table(name) + column * 4 for name in ("gains", "bias"))
         left = task.field("columns") - column
         with f.loop(task.count) as row:
-            results = [(sums + (row + TILE_ROWS * it) * LINE).load(FLOATS) for it in range(strips)]
+            results = [(sums + (row * strips + it) * LINE).load(FLOATS) for it in range(strips)]
+            results = _rotate(results) if coding.kind == Kind.TRELLIS else results
             output = y + ((task.first + row) * y_stride + y_column) * 4
-            for strip, own in enumerate(_rotate(results) if strips > 1 else results):
-                own = own.fma(*((table + strip * LINE).load(FLOATS) for table in (gains, bias)))
-                (output + strip * LINE).store_first(left - strip * LANES, own)
+            for index, result in enumerate(results):
+                result = result.fma(*((it + index * LINE).load(FLOATS) for it in (gains, bias)))
+                (output + index * LINE).store_first(left - index * LANES, result)
+
+
+def _multiply_strips(
+    target: Isa,
+    coding: HostCoding,
+    widths: tuple[int, ...],
+    task: _Task,
+    strips: list[Expr],
+    sums: Expr,
+) -> None:
+    """Writes each token's products with some strips to its row of `sums`."""
+    f, tokens, row_bytes = sums.f, task.count, 4 * block_columns(coding)
+    units = partial(_units, target, coding, widths, task, strips)
+    zeros = f.constant(vector(F32, LANES * len(strips)), 0)
+    with f.when(tokens < 2):  # a reply's token: its sum stays in a register
+        total = Variable(zeros)
+        for (product, scales), inputs in units():
+            total.set(product([inputs])[0].fma(scales, total.get()))
+        sums.store(total.get())
+    with f.when(tokens > 1):
+        with f.loop(tokens) as row:
+            (sums + row * row_bytes).store(zeros)
+        at_once = _SUMS_AT_ONCE // len(strips)
+        grouped = tokens - tokens % at_once
+        for (product, scales), inputs in units():
+            for stop, start, step in (grouped, 0, at_once), (tokens, grouped, 1):
+                with f.loop(stop, start, step) as first:
+                    x, place = inputs + first * coding.input_bytes, sums + first * row_bytes
+                    for own in product([x + row * coding.input_bytes for row in range(step)]):
+                        place.store(own.fma(scales, place.load(zeros.raw.type)))
+                        place += row_bytes
 
 
 def _units(
-    target: Isa, coding: HostCoding, widths: tuple[int, ...], task: _Task, strip: Expr
-) -> Iterator[tuple[_AddTo, Expr]]:
-    """Loops over a strip, and decodes each unit into registers. The body of a loop over this is
+    target: Isa, coding: HostCoding, widths: tuple[int, ...], task: _Task, strips: list[Expr]
+) -> Iterator[tuple[_Product, Expr]]:
+    """Loops down the strips, and decodes each unit into registers. The body of a loop over this is
     written for each width, and gets the unit's product and the address of its inputs."""
-    f, table = strip.f, task.table("unit_table")
+    f, table = task.count.f, task.table("unit_table")
     product = _integer_product if coding.is_integer else _float_product
     with f.loop(task.field("units")) as unit:
         unit_width, *offsets = unit_fields(table, unit)
-        group, codes = (strip + offset for offset in offsets)
+        groups, codes = ([strip + offset for strip in strips] for offset in offsets)
         inputs = task.prepared + unit * task.count * coding.input_bytes
         for width in f.cases(unit_width, widths):
-            for offset in range(0, width * coding.bytes_per_width, LINE):
-                (codes + _AHEAD + offset).prefetch()
-            yield product(target, coding, width, group, codes), inputs
+            for address in codes:
+                for offset in range(0, width * coding.bytes_per_width, LINE):
+                    (address + _AHEAD + offset).prefetch()
+            yield product(target, coding, width, groups, codes), inputs
 
 
 def _integer_product(
-    target: Isa, coding: HostCoding, width: int, group: Expr, address: Expr
-) -> _AddTo:
-    codes, most = read_integers(address, coding, width), (1 << width) - 1
+    target: Isa, coding: HostCoding, width: int, groups: list[Expr], addresses: list[Expr]
+) -> _Product:
+    by_strip = [read_integers(address, coding, width) for address in addresses]
+    most = (1 << width) - 1
     offset: Operand = -1 << width - 1  # from a code to its weight
     if coding.kind == Kind.OFFSET:
-        offset = (group + SCALE_BYTES).load(vector(I16)).to(F32) * -1
+        offset = join([(it + SCALE_BYTES).load(vector(I16)) for it in groups]).to(F32) * -1
     elif coding.kind == Kind.TABLE:
         offset = min(coding.levels)
         table = [level - min(coding.levels) for level in coding.levels]
-        codes, most = [target.look_up(table, own) for own in codes], max(*table, 1)
+        by_strip = [[target.look_up(table, own) for own in codes] for codes in by_strip]
+        most = max(*table, 1)
+    codes = [*map(join, zip(*by_strip, strict=True))]
 
-    scales = group.load(vector(F16)).to(F32)
+    def product(inputs: list[Expr]) -> list[Expr]:
+        rows, results = coding.unit_rows, []
+        halves = [x + start for x in inputs for start in (0, rows)]
+        words = [[(half + at).load(I32) for at in range(0, rows, 4)] for half in halves]
+        dots = target.dots(codes, words, most)
+        for x, high, low in zip(inputs, dots[::2], dots[1::2], strict=True):
+            scale, input_sum = ((x + 2 * rows + at).load(F32).splat(low.lanes) for at in (0, 4))
+            results.append(input_sum.fma(offset, ((high << 8) + low).to(F32) * scale))
+        return results
 
-    def add_to(total: Expr, x: Expr) -> Expr:
-        product, rows = x.f.constant(WORDS, 0), coding.unit_rows
-        for half in x, x + rows:
-            words = [(half + start).load(I32) for start in range(0, rows, 4)]
-            product = target.dot(product << 8, codes, words, most)
-        scale, input_sum = ((x + 2 * rows + at).load(F32).splat() for at in (0, 4))
-        return product.to(F32).fma(scale, input_sum * offset).fma(scales, total)
-
-    return add_to
+    return product, _scales(groups)
 
 
 def _float_product(
-    target: Isa, coding: HostCoding, width: int, group: Expr, address: Expr
-) -> _AddTo:
+    target: Isa, coding: HostCoding, width: int, groups: list[Expr], addresses: list[Expr]
+) -> _Product:
+    (address,) = addresses
     weights = read_floats(address, coding, width, target)
-    scales = group.load(vector(F16)).to(F32) if coding.group_bytes else 1
 
-    def add_to(total: Expr, x: Expr) -> Expr:
-        inputs = [(x + 4 * row).load(F32) for row in range(len(weights))]
-        chains = [weights[row] * inputs[row] for row in range(2)]  # one would wait for itself
-        for row in range(2, len(weights)):
-            chains[row % 2] = weights[row].fma(inputs[row], chains[row % 2])
-        return (chains[0] + chains[1]).fma(scales, total)
+    def product(inputs: list[Expr]) -> list[Expr]:
+        halves = [[weights[0].like(0)] * len(inputs) for _ in range(2)]
+        for row, own in enumerate(weights):  # in two sums, since one would wait for itself
+            pairs = zip(inputs, halves[row % 2], strict=True)
+            halves[row % 2] = [own.fma((x + 4 * row).load(F32), total) for x, total in pairs]
+        return [*map(Expr.__add__, *halves)]
 
-    return add_to
+    return product, _scales(groups) if coding.group_bytes else 1
+
+
+def _scales(groups: list[Expr]) -> Expr:
+    return join([group.load(vector(F16)) for group in groups]).to(F32)

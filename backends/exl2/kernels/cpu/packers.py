@@ -18,6 +18,7 @@ from backends.exl2.formats.grouped import Levels, slices
 from backends.exl2.kernels.cpu.compiler import Compiler
 from backends.exl2.kernels.cpu.ir import LINE
 from backends.exl2.kernels.cpu.layout import (
+    PAIR_COLUMNS,
     SCALE_BYTES,
     STRIP_COLUMNS,
     HostCoding,
@@ -90,7 +91,7 @@ class HostPacker(ABC, Generic[M]):
 
     def _one_width(self, coding: HostCoding, width: int, groups: NDArray[np.int64]) -> HostLayout:
         columns = self.matrix.columns
-        padded = columns + -columns % STRIP_COLUMNS
+        padded = columns + -columns % PAIR_COLUMNS
         return HostLayout(coding, columns, padded, np.full(len(groups), width), groups)
 
 

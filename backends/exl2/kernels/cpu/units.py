@@ -22,6 +22,7 @@ from backends.exl2.kernels.cpu.layout import STRIP_COLUMNS, UNIT_FIELDS, HostCod
 from backends.exl2.kernels.cpu.targets import Isa
 
 _EACH_BYTE = 0x01010101
+_MUL1_STEP = 0.00676727294921875  # as in formats/exl3.py
 
 
 def unit_fields(table: Expr, unit: Expr) -> list[Expr]:
@@ -122,9 +123,8 @@ def _states(address: Expr, half_bits: int) -> list[Expr]:
 def _value(state: Expr, codebook: int, target: Isa) -> Expr:
     hashed = state * MULTIPLIERS[Codebook(codebook)]
     if codebook == Codebook.MUL1:
-        start, ones = state.f.constant(WORDS, 1024), state.f.constant(I32, _EACH_BYTE)
-        byte_sum = target.dot(start, [hashed], [ones], 255)
-        return byte_sum.to(F32).fma(0.00676727294921875, -10.3828125)
+        (byte_sum,) = target.dots([hashed], [[state.f.constant(I32, _EACH_BYTE)]], 255)
+        return byte_sum.to(F32).fma(_MUL1_STEP, 1024 * _MUL1_STEP - 10.3828125)
     if codebook == Codebook.THREE_INST:
         hashed += 64248484
     # Each half, masked and flipped as an FP16, and moved to its place in a float32.
