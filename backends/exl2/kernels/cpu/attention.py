@@ -3,10 +3,10 @@
 Each does one token at a time, so its result is the same in any batch.
 """
 
-import math
 from typing import NamedTuple
 
 from backends.engine.scheduling.pages import PAGE_SIZE
+from backends.exl2.kernels.cpu.functions import exp
 from backends.exl2.kernels.cpu.ir import (
     F32,
     FLOATS,
@@ -134,7 +134,7 @@ def attend(f: IrFunction, size: int, group: int) -> None:
                     y + own + head * head_bytes,
                 )
                 higher = scores.reduce(Expr.at_least).at_least(peak.load(F32))
-                fading, weights = _exp(peak.load(F32) - higher), _exp(scores - higher)
+                fading, weights = exp(peak.load(F32) - higher), exp(scores - higher)
                 peak.store(higher)
                 total.store(total.load(FLOATS).fma(fading, weights))
                 weighed = result.load(head_type) * fading
@@ -162,14 +162,3 @@ def _sum_each(vectors: list[Expr]) -> Expr:
         even, odd = range(0, 2 * LANES, 2), range(1, 2 * LANES, 2)
         vectors = [a.pick(even, b) + a.pick(odd, b) for a, b in pairs]
     return vectors[0]
-
-
-def _exp(x: Expr) -> Expr:
-    """e ** x for x <= 0, to float32's precision. Results that would be slow denormals are 0."""
-    powers = x * math.log2(math.e)
-    whole = powers.math("rint")
-    rest, series = powers - whole, x.like(0)
-    for degree in reversed(range(7)):
-        series = series.fma(rest, math.log(2) ** degree / math.factorial(degree))
-    power = ((whole.to(I32) + 127) << 23).cast(x.raw.type)
-    return x.like(0).where(x < -60, series * power)

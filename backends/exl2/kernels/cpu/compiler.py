@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -20,7 +20,8 @@ from backends.exl2.kernels.cpu.targets import TARGETS, Isa
 from backends.exl2.kernels.matrices import KernelUnavailable
 
 Source = Callable[..., None]  # writes a kernel, given a IrFunction and its constants
-Argument = Tensor | int | float | None  # a tensor is passed as its address, and None as 0
+# Memory is passed as its address, and None as 0.
+Argument: TypeAlias = "Tensor | array[int] | int | float | None"
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 _APPLE = sys.platform == "darwin"
 
@@ -42,9 +43,13 @@ class HostKernel:
 def _word(argument: Argument) -> int:
     if isinstance(argument, int):
         return argument
+    if argument is None:
+        return 0
+    if isinstance(argument, array):
+        return argument.buffer_info()[0]
     if isinstance(argument, float):
         return int.from_bytes(struct.pack("<f", argument), "little")
-    return 0 if argument is None else argument.data_ptr()
+    return argument.data_ptr()
 
 
 @cache

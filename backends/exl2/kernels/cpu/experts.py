@@ -1,55 +1,60 @@
 """A mixture of experts in two products, which share the chosen experts among the threads."""
 
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
-from backends.exl2.config.architecture import Activation, Experts
+from backends.exl2.config.architecture import Activation
 from backends.exl2.kernels.cpu.compiler import Compiler
+from backends.exl2.kernels.cpu.ir import F32, FLOATS, LANES, LINE, IrFunction, Variable
 from backends.exl2.kernels.cpu.packers import HostMatrix, share_coding
 from backends.exl2.kernels.cpu.product import HostProduct, Tiles
-from backends.exl2.kernels.matrices import gated
-from backends.exl2.kernels.routing import choose_experts
 from backends.exl2.spec.weights import MlpWeights
 
 
 def can_mix(mlps: Sequence[MlpWeights]) -> bool:
     """Whether they can be one `HostMixture`."""
     return (
-        all(mlp.gate for mlp in mlps)
+        all(mlp.gate and mlp.down.columns % LANES == 0 for mlp in mlps)
         and share_coding(matrix for mlp in mlps for matrix in mlp.matrices[:2])
         and share_coding(mlp.down for mlp in mlps)
     )
 
 
 class HostMixture:
-    """One layer's experts, as a `Mix` of float32 tensors on the host."""
+    """One layer's experts. It uses lists where torch would do: the weights leave the CPU's caches
+    cold, and each of torch's operations then takes longer than a reply's whole sort."""
 
     def __init__(
-        self,
-        compiler: Compiler,
-        mlps: Sequence[Sequence[HostMatrix]],
-        activation: Activation,
-        experts: Experts,
+        self, compiler: Compiler, mlps: Sequence[Sequence[HostMatrix]], activation: Activation
     ) -> None:
         """`mlps` has each expert's gate, up and down."""
         self._inner = HostProduct(compiler, [mlp[:2] for mlp in mlps])
-        self._outer = HostProduct(compiler, [mlp[2:] for mlp in mlps])
-        self._activation = activation
-        self._experts = experts
+        self._outer = HostProduct(compiler, [mlp[2:] for mlp in mlps], activation)
+        self._combine = compiler.kernel(combine)
 
-    def __call__(self, x: Tensor, logits: Tensor, by_expert: Tensor | None = None) -> Tensor:
-        shares, chosen = choose_experts(logits, by_expert, self._experts)
-        choices = chosen.numpy().ravel()
-        order, counts = choices.argsort(kind="stable"), np.bincount(choices)
-        tiles = Tiles.of(
-            zip(counts.nonzero()[0].tolist(), counts[counts > 0].tolist(), strict=True)
-        )
-        tokens = torch.from_numpy((order // self._experts.choices).astype(np.int32))
-        gate, up = self._inner(x, tiles, tokens).chunk(2, 1)
-        results = self._outer(gated(gate, up, self._activation), tiles)
-        rows = torch.from_numpy(order.argsort().reshape(chosen.shape))
-        return embedding_bag(rows, results, mode="sum", per_sample_weights=shares)
+    def __call__(self, x: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
+        """Takes float32 tokens, and what `choose_experts` gives for them."""
+        (tokens, width), per_token = x.shape, shares.shape[1]
+        experts = [int(expert) for own in chosen.tolist() for expert in own]
+        order = sorted(range(len(experts)), key=experts.__getitem__)
+        rows = array("i", sorted(range(len(order)), key=order.__getitem__))
+        tiles = Tiles.of(sorted(Counter(experts).items()))
+        sources = array("i", [choice // per_token for choice in order])
+        results, y = self._outer(self._inner(x, tiles, sources), tiles), torch.empty(tokens, width)
+        self._combine(tokens, results, rows, shares.contiguous(), per_token, width, y)
+        return y
+
+
+def combine(f: IrFunction) -> None:
+    """Adds up a token's results by their shares. Its choice i has row `rows[i]` of them."""
+    results, rows, shares, per_token, width, y = f.arguments(6)
+    with f.blocks() as token, f.loop(width * 4, step=LINE) as at:
+        total = Variable(f.constant(FLOATS, 0))
+        with f.loop((token + 1) * per_token, token * per_token) as choice:
+            result = (results + rows.item(choice) * width * 4 + at).load(FLOATS)
+            total.set(result.fma((shares + choice * 4).load(F32), total.get()))
+        (y + token * width * 4 + at).store(total.get())

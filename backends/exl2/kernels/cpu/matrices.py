@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from backends.exl2.config.architecture import Activation, Experts
 from backends.exl2.formats import Matrix
 from backends.exl2.kernels.cpu.compiler import Compiler
@@ -17,6 +19,7 @@ from backends.exl2.kernels.matrices import (
     Projection,
     gated,
 )
+from backends.exl2.kernels.routing import choose_experts
 from backends.exl2.spec.weights import LayerWeights, MlpWeights
 
 
@@ -61,11 +64,14 @@ class CpuKernel(MatrixKernel):
     def gated_mlp(
         self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation
     ) -> Projection:
-        inner, outer = self.joined([up, gate]).apply, self.linear(down).apply
+        inner, last = self.joined([gate, up]).apply, [[self._arena.pack(down)]]
+        outer = HostProduct(self._compiler, last, activation)
         parts = MlpParts(
-            lambda x: inner(x).chunk(2, 1), lambda up, gate: gated(gate, up, activation), outer
+            lambda x: inner(x).chunk(2, 1)[::-1],
+            lambda up, gate: gated(gate, up, activation),
+            HostProduct(self._compiler, last),
         )
-        return Mlp.of(parts)
+        return Mlp.of(parts, fused=lambda x: outer(inner(x)))
 
     def experts(
         self, mlps: Sequence[MlpWeights], activation: Activation, choice: Experts
@@ -73,4 +79,9 @@ class CpuKernel(MatrixKernel):
         if not can_mix(mlps):
             return None
         packed = [[*map(self._arena.pack, mlp.matrices)] for mlp in mlps]
-        return ExpertMlps([], HostMixture(self._compiler, packed, activation, choice), sys.maxsize)
+        mixture = HostMixture(self._compiler, packed, activation)
+
+        def mix(x: Tensor, logits: Tensor, by_expert: Tensor | None) -> Tensor:
+            return mixture(x, *choose_experts(logits, by_expert, choice))
+
+        return ExpertMlps([], mix, sys.maxsize)

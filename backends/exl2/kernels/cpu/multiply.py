@@ -9,7 +9,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+from backends.exl2.config.architecture import Activation
 from backends.exl2.formats.exl3 import BLOCK
+from backends.exl2.kernels.cpu.functions import gated
 from backends.exl2.kernels.cpu.ir import (
     F16,
     F32,
@@ -28,7 +30,14 @@ from backends.exl2.kernels.cpu.ir import (
     join,
     vector,
 )
-from backends.exl2.kernels.cpu.layout import PAIR_COLUMNS, SCALE_BYTES, STRIP_COLUMNS, Header, HostCoding, Kind
+from backends.exl2.kernels.cpu.layout import (
+    PAIR_COLUMNS,
+    SCALE_BYTES,
+    STRIP_COLUMNS,
+    Header,
+    HostCoding,
+    Kind,
+)
 from backends.exl2.kernels.cpu.targets import Isa
 from backends.exl2.kernels.cpu.units import read_floats, read_integers, unit_fields
 
@@ -66,10 +75,11 @@ class _Task(NamedTuple):
         return self.matrix + self.field(name)
 
 
-def prepare(f: IrFunction, coding: HostCoding) -> None:
+def prepare(f: IrFunction, coding: HostCoding, activation: Activation | None) -> None:
     """Puts a token's inputs in a matrix's order of rows, and rounds or rotates them.
 
     Blocks go by tile, part, and row up to `height`. Row r takes token `sources[r]`, if those exist.
+    With an activation, a token has an MLP's gates and then as many ups, which make its inputs.
     """
     *shared, height, sources, x, x_stride = f.arguments(9)
     parts, at_once = shared[1], BLOCK if coding.kind == Kind.TRELLIS else coding.unit_rows
@@ -86,6 +96,9 @@ def prepare(f: IrFunction, coding: HostCoding) -> None:
             with f.loop(task.field("units") * coding.unit_rows, step=at_once) as first:
                 starts = [(first + start) * 4 for start in range(0, at_once, LANES)]
                 values = [_gather(inputs, order + start) for start in starts]
+                if activation is not None:
+                    ups = [_gather(inputs + x_stride * 2, order + start) for start in starts]
+                    values = [gated(*pair, activation) for pair in zip(values, ups, strict=True)]
                 if coding.kind == Kind.TRELLIS:
                     scales = [(task.table("input_scales") + at).load(FLOATS) for at in starts]
                     values = _rotate([*map(Expr.__mul__, values, scales)])

@@ -41,7 +41,9 @@ class Isa(ABC):
     def look_up(self, table: Sequence[int], codes: Expr) -> Expr:
         """The words with each byte, which is below 16, replaced by its entry in the table."""
 
-    def _chains(self, name: str, element: Type, codes: Sequence[Expr], inputs: _Inputs) -> list[Expr]:
+    def _chains(
+        self, name: str, element: Type, codes: Sequence[Expr], inputs: _Inputs
+    ) -> list[Expr]:
         """`dots`, by an intrinsic that adds to its first operand. The inputs take turns, so that
         none waits for its own last sum."""
         totals = [codes[0].like(0)] * len(inputs)

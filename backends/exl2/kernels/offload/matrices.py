@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import torch
 from loguru import logger
@@ -19,6 +19,7 @@ from backends.exl2.kernels.matrices import ExpertMlps, MatrixKernel, Projection,
 from backends.exl2.kernels.offload.round_trip import RoundTrips
 from backends.exl2.kernels.offload.streaming import streamed_product
 from backends.exl2.kernels.piecewise_graph import MOST_HOST_ROWS
+from backends.exl2.kernels.routing import choose_experts
 from backends.exl2.spec.weights import LayerWeights, MlpWeights
 
 # From about so many rows for each, sending experts to the card is quicker than the CPU.
@@ -98,14 +99,10 @@ class OffloadKernel(MatrixKernel):
         if not can_mix(mlps):
             return None
         packed, trips = [[*map(self._arena.pack, mlp.matrices)] for mlp in mlps], self._trips
-        mixture, on_host = (
-            HostMixture(self._compiler, packed, activation, choice),
-            cache(Tensor.cpu),
-        )
+        mixture = HostMixture(self._compiler, packed, activation)
 
         def mix(x: Tensor, logits: Tensor, by_expert: Tensor | None) -> Tensor:
-            given = None if by_expert is None else on_host(by_expert)  # it never changes
-            return trips.call(partial(mixture, by_expert=given), [x, logits], x.shape[1])
+            return trips.call(mixture, [x, *choose_experts(logits, by_expert, choice)], x.shape[1])
 
         if not self._stream:
             return ExpertMlps([], mix, sys.maxsize)

@@ -13,6 +13,7 @@ from backends.exl2.kernels.cpu.layout import HostCoding, Kind
 from backends.exl2.kernels.cpu.matrices import CpuKernel
 from backends.exl2.kernels.cpu.multiply import TILE_ROWS, multiply
 from backends.exl2.kernels.cpu.targets import TARGETS
+from backends.exl2.kernels.matrices import gated
 from backends.exl2.kernels.torch_matrices import TorchKernel
 from tests.backends.exl2.factories import RandomGrouped, error, exl2_matrix
 from tests.backends.exl2.formats.exl3_models import exl3_matrix
@@ -98,6 +99,16 @@ def test_a_token_gets_the_same_bits_in_any_batch_and_on_any_threads(kernel, requ
     torch.set_num_threads(3)
     assert torch.equal(ours(x), alone)
     assert error(alone, twin(x)) < 2 * ROUNDING
+
+
+@pytest.mark.parametrize("activation", Activation, ids=lambda it: it.name)
+def test_an_mlp_applies_its_activation_as_torch_does(kernel, activation):
+    gate, up = (DenseMatrix(torch.eye(40).roll(shift, 0).half()) for shift in (0, 1))
+    mlp = kernel.gated_mlp(gate, up, DenseMatrix(torch.eye(40).half()), activation)
+    x = torch.randn(5, 40) * torch.tensor([[0.01], [1], [5], [200], [torch.nan]])
+    expected = gated(x.clone(), x.roll(1, 1), activation)
+    for found in mlp.apply(x), mlp.parts.whole(x):
+        torch.testing.assert_close(found, expected, equal_nan=True)
 
 
 def test_zeros_stay_zeros_and_a_fault_is_not_rounded_away(kernel):
