@@ -8,6 +8,7 @@ to the machine's registers.
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -259,10 +260,7 @@ class IrFunction:
         builder.position_at_end(after)
 
     def constant(self, type: Type, value: float | Sequence[float]) -> Expr:
-        if isinstance(type, ir.VectorType):
-            lanes = value if isinstance(value, Sequence) else [value] * type.count
-            return Expr(self, type([type.element(lane) for lane in lanes]))
-        return Expr(self, type(value))
+        return Expr(self, _constant(type, tuple(value) if isinstance(value, Sequence) else value))
 
     def buffer(self, size: int) -> Expr:
         """The address of so many bytes that belong to this thread."""
@@ -276,6 +274,14 @@ class IrFunction:
         if name not in self.module.globals:
             ir.Function(self.module, ir.FunctionType(result, [raw.type for raw in raws]), name)
         return Expr(self, self.builder.call(self.module.globals[name], raws))
+
+
+@cache  # making them and their text would otherwise take most of a kernel's time to compile
+def _constant(type: Type, value: float | tuple[float, ...]) -> Any:
+    if not isinstance(type, ir.VectorType):
+        return type(value)
+    lanes = value if isinstance(value, tuple) else [value] * type.count
+    return type([type.element(lane) for lane in lanes])
 
 
 def as_float(argument: Expr) -> Expr:

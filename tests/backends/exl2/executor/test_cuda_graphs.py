@@ -8,8 +8,10 @@ from functools import partial
 
 import pytest
 import torch
+from torch import Tensor
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 
 from backends.exl2.conversion.quantise import quantise_model
 from backends.exl2.executor import cuda_graphs, tensor_parallel
@@ -44,7 +46,9 @@ class RecordedGraph(TorchDispatchMode):
         result = operation(*args, **kwargs or {})
         assert not isinstance(result, int | float), f"{operation} makes the host wait"
         if not operation.is_view and "empty" not in operation.name():
-            self.work.append(lambda: result.copy_(operation(*args, **kwargs or {})))
+            self.work.append(
+                lambda: tree_map(Tensor.copy_, result, operation(*args, **kwargs or {}))
+            )
         return result
 
     def replay(self):
