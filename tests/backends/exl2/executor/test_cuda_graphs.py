@@ -8,8 +8,8 @@ from functools import partial
 
 import pytest
 import torch
-from torch import Tensor
 from safetensors.torch import load_file
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
