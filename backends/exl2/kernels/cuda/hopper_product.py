@@ -25,7 +25,7 @@ GROUP_SIZES = tuple(_MICROSECONDS)
 
 
 class Jobs(ctypes.Structure):
-    """How a launch cuts its work, as a C struct."""
+    """How a launch sizes its work, as a C struct."""
 
     _fields_ = tuple(
         (name, ctypes.c_int)
@@ -33,7 +33,7 @@ class Jobs(ctypes.Structure):
     )
 
 
-class Cut(NamedTuple):
+class JobSize(NamedTuple):
     """The size of a product's jobs."""
 
     height: int  # the tokens in a group
@@ -41,18 +41,20 @@ class Cut(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def fastest_cut(tokens: int, strips: int, slabs: int, runs: int, multiprocessors: int) -> Cut:
+def fastest_job_size(
+    tokens: int, strips: int, slabs: int, runs: int, multiprocessors: int
+) -> JobSize:
     """Tall groups decode each weight less often, and small jobs keep more of the card busy."""
 
-    def microseconds(cut: Cut) -> float:
-        (per_slab, per_job), splits = _MICROSECONDS[cut.height], cut.splits
-        jobs = -(-tokens // cut.height) * -(-strips // _STRIPS) * splits
+    def microseconds(size: JobSize) -> float:
+        (per_slab, per_job), splits = _MICROSECONDS[size.height], size.splits
+        jobs = -(-tokens // size.height) * -(-strips // _STRIPS) * splits
         joining = _SPLIT_MICROSECONDS + splits * tokens * strips * 32 / _SPLIT_FLOATS_A_MICROSECOND
         waves = -(-jobs // multiprocessors)
         return waves * (slabs / splits * per_slab + per_job) + joining * (splits > 1)
 
-    cuts = (Cut(height, splits) for height in GROUP_SIZES for splits in (1, runs))
-    return min(cuts, key=microseconds)
+    sizes = (JobSize(height, splits) for height in GROUP_SIZES for splits in (1, runs))
+    return min(sizes, key=microseconds)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,11 +69,11 @@ class HopperProduct:
     def __call__(self, product: Product, x: Tensor) -> Tensor:
         runs = 1 if product.output == Output.GATED else -(-self.shares // RUN)
         slabs, multiprocessors = self.layouts[0].slabs, self.launcher.card.multiprocessors
-        cut = fastest_cut(len(x), self._strips, slabs, runs, multiprocessors)
+        size = fastest_job_size(len(x), self._strips, slabs, runs, multiprocessors)
         y = x.new_empty(len(x), product.columns, dtype=product.dtype)
-        if cut.splits == 1:
-            return self._launch(product, x, y, cut)
-        each_run = self._launch(product, x, y.new_empty(runs, *y.shape, dtype=torch.float32), cut)
+        if size.splits == 1:
+            return self._launch(product, x, y, size)
+        each_run = self._launch(product, x, y.new_empty(runs, *y.shape, dtype=torch.float32), size)
         quads, bias = product.columns // 4, ctypes.c_void_p(product.bias)
         self.launcher.kernel("add_runs")(
             (len(x), -(-quads // 256), 1),
@@ -85,7 +87,7 @@ class HopperProduct:
     ) -> Tensor:
         """Multiplies each tile, of up to `height` rows, by the expert that it names in `table`."""
         y = x.new_empty(len(x), product.columns, dtype=product.dtype)
-        return self._launch(product, x, y, Cut(height), table, tiles)
+        return self._launch(product, x, y, JobSize(height), table, tiles)
 
     @property
     def _strips(self) -> int:
@@ -96,11 +98,11 @@ class HopperProduct:
         product: Product,
         x: Tensor,
         y: Tensor,
-        cut: Cut,
+        size: JobSize,
         table: Tensor | None = None,
         tiles: Tensor | None = None,
     ) -> Tensor:
-        (height, splits), (tokens, rows), card = cut, x.shape, self.launcher.card
+        (height, splits), (tokens, rows), card = size, x.shape, self.launcher.card
         groups = -(-tokens // height) if tiles is None else len(tiles)
         inputs = len(self.layouts) if self.defines["PAIR_BITS"] else 1  # see `input_of`
         slabs = self.layouts[0].slabs

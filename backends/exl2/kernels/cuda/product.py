@@ -98,7 +98,7 @@ class PackedProduct:
         self._shares = warps_per_strip(card, strips * at_once, layouts[0].slabs, per_block)
         self._wide = WideBlock.for_shares(self._shares)
         self._hopper = None
-        self._token_tiles = [*_NARROW_TILES]  # in a block of each kernel that can run it
+        self._token_tiles: list[int] = [*_NARROW_TILES]  # in a block, by the kernels that suit
         if card.arch == 90 and card.on_trial:
             gating = {"ACTIVATION": int(activation), **activation_defines(activation)}
             self._hopper = HopperProduct(launcher, layouts, self._shares, self._defines | gating)

@@ -9,7 +9,7 @@ from backends.exl2.config.architecture import Activation
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.cuda import hopper_product
 from backends.exl2.kernels.cuda.description import Output
-from backends.exl2.kernels.cuda.hopper_product import GROUP_SIZES, Cut, fastest_cut
+from backends.exl2.kernels.cuda.hopper_product import GROUP_SIZES, JobSize, fastest_job_size
 from backends.exl2.kernels.cuda.matrices import CudaKernel
 from backends.exl2.kernels.cuda.product import PackedProduct
 from tests.backends.exl2.factories import RandomGrouped, exl2_matrix
@@ -39,8 +39,8 @@ def check(hopper, monkeypatch):
             patch.setattr(hopper, "card", replace(hopper.card, multiprocessors=3))  # more jobs each
             for height in GROUP_SIZES if hopper.device.type == "cuda" else [64]:
                 for split in (False, True):
-                    cut = lambda *shape, h=height, s=split: Cut(h, shape[3] if s else 1)  # noqa: E731
-                    patch.setattr(hopper_product, "fastest_cut", cut)
+                    cut = lambda *shape, h=height, s=split: JobSize(h, shape[3] if s else 1)  # noqa: E731
+                    patch.setattr(hopper_product, "fastest_job_size", cut)
                     assert torch.equal(project(x)[ends], expected), (height, split)
 
     return check
@@ -90,5 +90,5 @@ def test_the_other_formats(gpu_launcher, kind, tmp_path):
 
 def test_only_a_product_that_leaves_the_card_idle_is_split():
     down = {"strips": 128, "slabs": 112, "runs": 4, "multiprocessors": 132}
-    assert fastest_cut(128, **down) == Cut(128, 4)
-    assert fastest_cut(4096, **down) == Cut(128, 1)
+    assert fastest_job_size(128, **down) == JobSize(128, 4)
+    assert fastest_job_size(4096, **down) == JobSize(128, 1)
