@@ -75,6 +75,15 @@ INLINE float gated(float gate, float up, int activation) {
   return gate * sigmoid(GAIN * gate) * (saturate(up, LIMIT) + 1);
 }
 
+// Rounds as FP16 would, but keeps what that cannot hold.
+INLINE float as_if_stored(float x) { return fabsf(x) > 65504.f ? x : first_of(to_pair(x, x)); }
+
+// For a fused MLP. With adapters its parts are stored, and a row without any must get the same bits.
+template <bool CLAMP>
+INLINE float fused_gated(float gate, float up, int activation) {
+  return gated<CLAMP>(as_if_stored(gate), as_if_stored(up), activation);
+}
+
 // An attention score, softly capped if the kernel is compiled with CAPPED.
 template <bool ON>
 INLINE float capped(float score, float cap) { return ON ? cap * tanhf(score / cap) : score; }

@@ -166,8 +166,8 @@ INLINE void write_tokens(const float (&results)[32][PITCH], const Job& job, int 
       const int token = threadIdx.x / 16 + 16 * i;
       const float4 gate = with_bias(sums_at(token, place), bias, column);
       const float4 up = with_bias(sums_at(token, place + 32), bias, columns + column);
-      const float4 v = {gated<CLAMPED>(gate.x, up.x, ACTIVATION), gated<CLAMPED>(gate.y, up.y, ACTIVATION),
-                        gated<CLAMPED>(gate.z, up.z, ACTIVATION), gated<CLAMPED>(gate.w, up.w, ACTIVATION)};
+      const float4 v = {fused_gated<CLAMPED>(gate.x, up.x, ACTIVATION), fused_gated<CLAMPED>(gate.y, up.y, ACTIVATION),
+                        fused_gated<CLAMPED>(gate.z, up.z, ACTIVATION), fused_gated<CLAMPED>(gate.w, up.w, ACTIVATION)};
       if (first_token + token < end_token) write_quad(y, quad_of(token, column), v, false);
     }
   } else {

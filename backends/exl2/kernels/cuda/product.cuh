@@ -76,7 +76,7 @@ INLINE void write_results(const Sums& sums, float gain, const Product& product, 
       const int column = ((blockIdx.y << y_shift) + y_strip) * 32 + lane;
       if (column >= product.columns) continue;
       float value = total(y_strip << is_gated, token, column);
-      if (is_gated) value = gated<CLAMPED>(value, total(2 * y_strip + 1, token, product.columns + column), product.activation);
+      if (is_gated) value = fused_gated<CLAMPED>(value, total(2 * y_strip + 1, token, product.columns + column), product.activation);
       const size_t index = (size_t)(tile_start + token) * product.columns + column;
       if (product.output == FLOATS) ((float*)y)[index] = value;
       else ((u16*)y)[index] = to_half(saturate(value));

@@ -17,6 +17,6 @@ rotate_gated(const int* experts, const int* rows, const __grid_constant__ RawPro
   gate.read(gates), up.read(ups);
 #pragma unroll
   for (int i = 0; i < 8; i++)
-    gates[i] = piece < product.parts[0].pieces ? gated<CLAMPED>(gates[i], ups[i], activation) : 0;
+    gates[i] = piece < product.parts[0].pieces ? as_if_stored(fused_gated<CLAMPED>(gates[i], ups[i], activation)) : 0;
   write_input(gates, own_scales, out + row.index * padded, piece);
 }

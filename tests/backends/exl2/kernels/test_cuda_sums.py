@@ -45,6 +45,14 @@ def test_ordered_sums_give_a_token_the_same_bits_in_a_long_step(launcher, kind, 
     assert torch.equal(mlp.apply(x)[-1:], mlp.apply(x[-1:]))
 
 
+@pytest.mark.parametrize("kind", ["EXL2", "EXL3"])
+def test_an_mlp_gives_the_same_bits_in_the_parts_that_adapters_need(launcher, kind):
+    matrix = exl2_matrix([(4, 128)], 128) if kind == "EXL2" else exl3_matrix(128, 128, 4)
+    mlp = CudaKernel(launcher).gated_mlp(matrix, matrix, matrix, Activation.SILU)
+    x = torch.randn(5, 128).half().to(launcher.device)
+    assert torch.equal(mlp.parts.whole(x), mlp.apply(x))
+
+
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_unquantised_matrix_in_blocks_gives_the_same_bits_in_any_batch(device):
     dtype = torch.half if device == "cuda" else torch.float
