@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 
     Pipe = Connection[Report, Command]
 
+# With more weights than this on the CPU, a step is long enough to outweigh the server's share.
+_LARGE_BYTES = 64 << 20
 _READING_POLL = 0.005  # seconds between an idle worker's looks at an adapter that is being read
 
 
@@ -73,8 +75,9 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions, asks_first: bool) -> Non
 
     # Torch's threads spin while they wait for each other, so one that must share its core with
     # the server slows them all many times over.
+    cores = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(torch.get_num_threads() - 1, 1))
+        torch.set_num_threads(max(cores - 1, 1))
     with torch.inference_mode():
         if asks_first:
             _check_files(options)
@@ -83,6 +86,8 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions, asks_first: bool) -> Non
             if not _ask(pipe, NeedsMemory()).has_evicted:
                 break  # the load makes do with what there is, or says what is missing
         runner, info, draft = load(options, lambda *counts: pipe.send(Progress(*counts)))
+        if max(info.offloaded_bytes, (info.kernel == "cpu") * info.weight_bytes) > _LARGE_BYTES:
+            torch.set_num_threads(cores)
         tokenizer, encoder = _tokenizer(options), runner.vision.encoder if runner.vision else None
         engine = EngineCore(
             runner, info, tokenizer, pipe.send, options.speculation, draft, runner.movers, encoder

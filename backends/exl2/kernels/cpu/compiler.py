@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import llvmlite
 import llvmlite.binding as llvm
 import torch
+from numpy._core._multiarray_umath import __cpu_features__  # type: ignore[import-not-found]
 from torch import Tensor
 
 from backends.exl2.kernels.code_cache import cached_code
@@ -23,7 +24,6 @@ Source = Callable[..., None]  # writes a kernel, given a IrFunction and its cons
 # Memory is passed as its address, and None as 0.
 Argument: TypeAlias = "Tensor | array[int] | int | float | None"
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
-_APPLE = sys.platform == "darwin"
 
 
 class HostKernel:
@@ -112,8 +112,8 @@ def _sources() -> list[bytes]:
 
 @cache
 def _host_features() -> dict[str, bool]:
-    if _APPLE and llvm.get_process_triple().startswith("arm64"):  # LLVM lists none there
-        return {"neon": True, "dotprod": True}
+    if __cpu_features__.get("ASIMD"):  # on ARM, LLVM does not look for the dot product
+        return {"neon": True, "dotprod": __cpu_features__["ASIMDDP"]}
     return dict(sorted(llvm.get_host_cpu_features().items()))
 
 

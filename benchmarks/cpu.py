@@ -1,0 +1,108 @@
+"""Times Llama 3.2 1B's shape on the CPU over HTTP, beside llama.cpp, and prints the table.
+
+usage: cpu.py FOLDER [LLAMA_BENCH]   (the models are written there; llama.cpp's needs `gguf`)
+
+Each side reads 256 tokens and writes 64, on every core, and the better of two runs counts.
+"""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+from load import run
+from make_model import SHAPES, write_model
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tests.server import running_server
+
+NAME, PROMPT, NEW = "llama3.2-1b", 256, 64
+CORES = psutil.cpu_count(logical=False)
+
+
+def write_gguf(path, shape):
+    """Q4_0 with a Q6_K head: llama.cpp's fastest kind at about our size."""
+    from gguf import GGMLQuantizationType as Kind
+    from gguf import GGUFWriter
+
+    out, random = GGUFWriter(path, "llama"), np.random.default_rng(0)
+    hidden, inner, (queries, keys) = shape.hidden, shape.inner, shape.attention
+    out.add_block_count(shape.layers)
+    out.add_embedding_length(hidden)
+    out.add_feed_forward_length(inner)
+    out.add_context_length(8192)
+    out.add_head_count(queries // shape.head_dim)
+    out.add_head_count_kv(keys // shape.head_dim)
+    out.add_layer_norm_rms_eps(1e-5)
+    out.add_vocab_size(shape.vocab)
+    out.add_tokenizer_model("none")
+
+    def matrix(name, columns, rows, kind=Kind.Q4_0):
+        # A block's weights and bytes, where its scale lies, and a scale that keeps results small.
+        weights, size, at, scale = (32, 18, 0, 0.1) if kind == Kind.Q4_0 else (256, 210, 208, 5e-4)
+        blocks = random.integers(0, 256, (columns, rows // weights, size), dtype=np.uint8)
+        blocks[..., at : at + 2] = np.array([scale / rows**0.5], np.float16).view(np.uint8)
+        out.add_tensor(f"{name}.weight", blocks.reshape(columns, -1), raw_dtype=kind)
+
+    matrix("token_embd", shape.vocab, hidden)
+    matrix("output", shape.vocab, hidden, Kind.Q6_K)
+    out.add_tensor("output_norm.weight", np.ones(hidden, np.float32))
+    sizes = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
+    sizes |= {"attn_output": (hidden, queries), "ffn_down": (hidden, inner)}
+    sizes |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}
+    for layer in range(shape.layers):
+        for block in "attn", "ffn":
+            out.add_tensor(f"blk.{layer}.{block}_norm.weight", np.ones(hidden, np.float32))
+        for name, size in sizes.items():
+            matrix(f"blk.{layer}.{name}", *size)
+    out.write_header_to_file()
+    out.write_kv_data_to_file()
+    out.write_tensors_to_file()
+    out.close()
+
+
+def peer(program, model):
+    """Its tokens per second, for the prompt and for the reply. It has no HTTP or sampling to do."""
+    if not model.exists():
+        write_gguf(model, SHAPES[NAME])
+    work = ["-m", model, "-t", CORES, "-p", PROMPT, "-n", NEW, "-r", 2, "-o", "json"]
+    output = subprocess.check_output([program, *map(str, work)], stderr=subprocess.DEVNULL)
+    return [max(row["samples_ts"]) for row in json.loads(output)]
+
+
+def ours(model):
+    """The same with a streamed reply, and the worker's GiB."""
+    if not model.exists():
+        write_model(model, SHAPES[NAME])
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "-1", "OMP_NUM_THREADS": str(CORES)}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running_server(Path(folder), model, max_seq_len=1024) as server,
+    ):
+
+        def timed(prompt, new):
+            return [asyncio.run(run(server.port, 1, prompt, new, temperature=0)) for _ in range(2)]
+
+        prompt = PROMPT / min(seconds for seconds, _ in timed(PROMPT, 2))
+        reply = max(rate for _, rate in timed(1, NEW))
+        return [prompt, reply], server.workers()[0].memory_info().rss / 2**30
+
+
+def main(folder, llama_bench=None):
+    speeds, gib = ours(folder / NAME)
+    print(f"{CORES} cores. The worker takes {gib:.2f} GiB.\n")
+    print("| Tokens per second | Tortie | llama.cpp | Ratio |\n| --- | ---: | ---: | ---: |")
+    theirs = peer(llama_bench, folder / f"{NAME}.gguf") if llama_bench else [None, None]
+    for name, speed, other in zip(("Prompt", "Reply"), speeds, theirs, strict=True):
+        beside = f"{other:.1f} | {speed / other:.2f}" if other else "|"
+        print(f"| {name} | {speed:.1f} | {beside} |")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve(), *sys.argv[2:])
