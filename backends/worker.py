@@ -40,8 +40,6 @@ if TYPE_CHECKING:
 
     Pipe = Connection[Report, Command]
 
-# With more weights than this on the CPU, a step is long enough to outweigh the server's share.
-_LARGE_BYTES = 64 << 20
 _READING_POLL = 0.005  # seconds between an idle worker's looks at an adapter that is being read
 
 
@@ -86,7 +84,7 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions, asks_first: bool) -> Non
             if not _ask(pipe, NeedsMemory()).has_evicted:
                 break  # the load makes do with what there is, or says what is missing
         runner, info, draft = load(options, lambda *counts: pipe.send(Progress(*counts)))
-        if max(info.offloaded_bytes, (info.kernel == "cpu") * info.weight_bytes) > _LARGE_BYTES:
+        if info.is_cpu_bound:  # then one more core outweighs those waits
             torch.set_num_threads(cores)
         tokenizer, encoder = _tokenizer(options), runner.vision.encoder if runner.vision else None
         engine = EngineCore(

@@ -51,9 +51,10 @@ class Report(BaseModel):
     def table(self) -> str:
         """Formats the results for a terminal."""
         info, row = self.info, "{:<24}{:>10}{:>14}{:>8}".format
+        in_ram = f" and {size / 1e6:,.0f} in RAM" if (size := info.offloaded_bytes) else ""
         lines = [
             f"{self.name} on {info.device}, with the {info.kernel} kernel",
-            f"{info.weight_bytes / 1e6:,.0f} MB of weights, {info.cache_mode} cache, "
+            f"{info.weight_bytes / 1e6:,.0f} MB of weights{in_ram}, {info.cache_mode} cache, "
             f"memory at {self.bandwidth_bytes_per_s / 1e9:,.0f} GB/s",
             f"Each stream samples {self.new_tokens} tokens after {self.prompt_tokens} of prompt",
             "",

@@ -14,6 +14,7 @@ DraftHeadKind = Literal["mtp", "eagle3", "assistant"]
 Split = Literal["none", "layer", "tensor"]
 MOST_DRAFT_TOKENS = 15  # with the token before them, they fill a page
 DEFAULT_BATCH_SIZE = 32
+_CPU_BOUND_BYTES = 64 << 20  # of weights: with fewer, Python takes most of the time
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +130,12 @@ class ModelInfo:
     draft_head: DraftHeadKind | None = None  # if `draft` is one
     deterministic: bool = False
     offloaded_bytes: int = 0  # of weights in host memory, beside weight_bytes
+
+    @property
+    def is_cpu_bound(self) -> bool:
+        """Whether the `cpu` kernel takes most of a step's time."""
+        on_cpu = self.offloaded_bytes + (self.kernel == "cpu") * self.weight_bytes
+        return on_cpu > _CPU_BOUND_BYTES
 
 
 @dataclass(frozen=True, slots=True)

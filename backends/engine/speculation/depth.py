@@ -1,13 +1,16 @@
 """Chooses how many tokens to draft. Costs are in units of a plain step for one short request."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from backends.engine.acceptance import PRIOR_RATE
 from backends.engine.executor import SAMPLED_ROWS
+from common.protocol.loading import ModelInfo
 
 _FREE_ROWS = 8  # tensor cores take this many tokens for the price of one
 _ROW_COST = 0.035  # of each token beyond those
+_CPU_ROW_COST = 0.15  # a core multiplies about seven times as fast as it fetches weights
+_CPU_EXPERTS_ROW_COST = 0.6  # a token mostly brings experts of its own
 _WAIT_COST = 0.2  # the device idles while the host learns what was accepted
 _REREAD_SHARE = 0.5  # a draft token reads its context again, though mostly from the L2 cache
 
@@ -24,9 +27,17 @@ class Costs(NamedTuple):
 
     guess: float  # of proposing one draft token for every request
     context_token: float  # of reading one from the cache
+    cpu_row: float = 0  # of each token beyond the first, where the CPU multiplies
+
+    @classmethod
+    def of(cls, info: ModelInfo, guess: float) -> Self:
+        cpu_row = _CPU_EXPERTS_ROW_COST if info.expert_share < 1 else _CPU_ROW_COST
+        context_token = info.cache_bytes / info.cache_size / info.weight_bytes
+        return cls(guess, context_token, cpu_row * info.is_cpu_bound)
 
     def step(self, rows: int, tokens_read: float) -> float:
-        return 1 + _ROW_COST * max(rows - _FREE_ROWS, 0) + self.context_token * tokens_read
+        more_rows = max(_ROW_COST * (rows - _FREE_ROWS), self.cpu_row * (rows - 1), 0)
+        return 1 + more_rows + self.context_token * tokens_read
 
 
 def choose_depth(

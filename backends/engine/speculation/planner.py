@@ -23,7 +23,7 @@ class DraftPlanner:
         self._proposer = proposer
         self._scheduler = scheduler
         self._most = min(most_tokens, MOST_DRAFT_TOKENS)
-        self._costs = Costs(proposer.cost, info.cache_bytes / info.cache_size / info.weight_bytes)
+        self._costs = Costs.of(info, proposer.cost)
 
     def plan(self) -> dict[Request, int]:
         """How many tokens to draft for each request, judged before its newest token is known."""

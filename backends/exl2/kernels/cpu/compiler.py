@@ -99,8 +99,8 @@ class Compiler:
         return ",".join([*map("-{}".format, absent), *map("+{}".format, self.target.features)])
 
     def _machine(self) -> Any:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
         target = llvm.Target.from_triple(self._triple)
         return target.create_target_machine(self._cpu, self._features(), jit=True)
 

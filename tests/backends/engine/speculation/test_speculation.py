@@ -13,7 +13,7 @@ from backends.exl2.executor.loader import load
 from backends.exl2.memory import load_plan
 from common.errors import LoadError
 from common.protocol.generation import GenerationRequest
-from common.protocol.loading import DraftOptions, LoadOptions, Speculation
+from common.protocol.loading import DraftOptions, LoadOptions, ModelInfo, Speculation
 from common.protocol.sampling import SamplerSettings
 from common.tokenization.tokenizer import Tokenizer
 from tests.backends.engine.harness import Bench, ScriptedRunner, tiny_tokenizer
@@ -46,6 +46,15 @@ def test_fewer_tokens_are_guessed_as_they_pay_less():
     assert 7 > depth(guess=0.18) > depth(rate=0.5, guess=0.18) > depth(rate=0.3, guess=0.18) == 0
     assert 7 > depth(replies=8) > depth(replies=16) > depth(rate=0.3, replies=16) == 0
     assert depth(context=100_000) < 7
+
+
+def test_fewer_still_where_the_cpu_multiplies_and_fewest_for_its_experts():
+    def depth(**fields):
+        info = replace(ModelInfo("", 256, 256, 256, 1, 100, "", "cuda", 1 << 30), **fields)
+        return choose_depth([Candidate(0.7, 100)], 1, 100, Costs.of(info, 0), 7)
+
+    assert depth() > depth(kernel="cpu") == depth(offloaded_bytes=1 << 30)
+    assert depth(kernel="cpu") > depth(offloaded_bytes=1 << 30, expert_share=0.1)
 
 
 def test_a_draft_that_is_always_right_gives_many_tokens_a_step_to_each_reply():

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from torch.utils import cpp_extension
 
 from backends.exl2.kernels.choice import KernelChooser, choose_kernels
+from backends.exl2.kernels.cpu import compiler
 from backends.exl2.kernels.exllamav2 import check_version, import_extension
 from backends.exl2.kernels.matrices import KernelUnavailable
 from backends.exl2.spec.model import ModelSpec
@@ -67,6 +68,16 @@ def test_deterministic_is_refused_without_the_cuda_kernels():
     options = LoadOptions(FIXTURES / "tiny-chat-4.5bpw", kernel="torch", deterministic=True)
     with pytest.raises(LoadError, match=r"model\.deterministic needs the cuda kernels, which cpu"):
         choose_kernels(torch.device("cpu"), ModelSpec.read(options), options)
+
+
+def test_a_cpu_without_the_instructions_gets_torch_and_the_reason(monkeypatch):
+    monkeypatch.setattr(compiler, "_host_features", lambda: {"avx": True, "avx2": False})
+    monkeypatch.setattr(compiler, "host_compiler", compiler.host_compiler.__wrapped__)
+    chooser = KernelChooser(torch.device("cpu"), "auto", unsafe_launch=False)
+    assert chooser.for_matrices().name == "torch"
+    assert "not cpu: this CPU has neither AVX2" in chooser.reasons
+    with pytest.raises(LoadError, match=r"model.kernel is cpu, .* neither AVX2"):
+        KernelChooser(torch.device("cpu"), "cpu", unsafe_launch=False).for_matrices()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+import llvmlite.binding as llvm
 import pytest
 import torch
 
@@ -61,6 +62,8 @@ def test_each_set_of_instructions_gives_the_same_bits(kernel, target, name):
 
 @pytest.mark.parametrize("target", ABSENT, ids=lambda target: target.name)
 def test_the_other_sets_compile(target):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     triple = f"{'aarch64' if 'neon' in target.features else 'x86_64'}-unknown-linux-gnu"
     coding = HostCoding(Kind.TABLE, 16, tuple(range(-120, 128, 16)))
     assert Compiler(target, triple=triple).compile(multiply, target, coding, (4,))[:4] == b"\x7fELF"
