@@ -41,7 +41,8 @@ class Exchange:
 
     @contextmanager
     def rehearsal(self) -> Iterator[None]:
-        """Lets each rank run alone, as graphs do before their capture. Results mean nothing."""
+        """A block in which graphs are captured. Where there are any, a rank can run alone in it,
+        and its results mean nothing."""
         yield
 
     def _parts(self, rank: int, x: Tensor) -> list[Tensor]:
