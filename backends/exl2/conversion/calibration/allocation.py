@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import torch
+from torch import Tensor
 
 from backends.exl2.conversion.calibration.sensitivity import Sensitivity
 from backends.exl2.formats.exl2 import WIDTHS
@@ -17,10 +18,9 @@ def share_bits(sensitivities: Mapping[str, Sensitivity], bits: float) -> Widths:
     widenings that gain most for their size are taken until the bits are spent.
     """
     widths = torch.tensor(sorted(WIDTHS), dtype=torch.float64)
-    # EXL2's widths can only fall along a matrix. The losses nearly do so already.
-    falling = [each.losses.sort(descending=True).values for each in sensitivities.values()]
+    falling = [_falling(each.losses) for each in sensitivities.values()]
     sizes = [torch.full(each.losses.shape, each.group_weights) for each in sensitivities.values()]
-    losses, weights = torch.cat(falling).double(), torch.cat(sizes).double()
+    losses, weights = torch.cat(falling), torch.cat(sizes).double()
 
     costs = widths.diff()[:, None] * weights  # [widenings, groups], in bits
     gains = -(4**-widths).diff()[:, None] * losses
@@ -29,3 +29,18 @@ def share_bits(sensitivities: Mapping[str, Sensitivity], bits: float) -> Widths:
     widenings = (best_first[affordable] % len(losses)).bincount(minlength=len(losses))
     chosen = widths[widenings].int().split([len(each) for each in falling])
     return {role: own.tolist() for role, own in zip(sensitivities, chosen, strict=True)}
+
+
+def _falling(losses: Tensor) -> Tensor:
+    """The losses, with their mean in place of each run that would rise (isotonic regression).
+
+    EXL2's widths can only fall along a matrix, so a group is widened only with all before it.
+    """
+    runs: list[tuple[float, int]] = []  # each one's mean and length
+    for mean in losses.tolist():
+        length = 1
+        while runs and runs[-1][0] < mean:
+            earlier, more = runs.pop()
+            mean, length = (earlier * more + mean * length) / (more + length), more + length
+        runs.append((mean, length))
+    return torch.tensor([mean for mean, length in runs for _ in range(length)], dtype=torch.float64)

@@ -93,6 +93,12 @@ def test_a_matrix_four_times_as_sensitive_gets_one_more_bit():
     assert share_bits(roles, 4) == {"1.0": [3] * 4, "4.0": [4] * 4, "16.0": [5] * 4}
 
 
+def test_a_sensitive_group_at_a_matrixs_end_counts_for_all_before_it():
+    losses = {"rising": [1.0, 1.0, 1.0, 61.0], "level": [1.0] * 4}
+    roles = {role: Sensitivity(torch.tensor(own), 1024) for role, own in losses.items()}
+    assert share_bits(roles, 4) == {"rising": [5] * 4, "level": [3] * 4}
+
+
 def test_the_built_in_text_has_chats_in_the_models_template_and_never_repeats():
     passages = text.calibration_passages(read_source(ORIGINAL))
     assert len({tuple(passage) for passage in passages}) == len(passages)
