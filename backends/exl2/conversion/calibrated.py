@@ -7,13 +7,20 @@ from pathlib import Path
 
 import torch
 from loguru import logger
-from torch import Tensor
 
 from backends.exl2.conversion.calibration.allocation import Widths, share_bits
 from backends.exl2.conversion.calibration.gptq import round_matrices
 from backends.exl2.conversion.calibration.hessian import Factors, Hessian
 from backends.exl2.conversion.calibration.job import ConversionJob, ConversionRequest, open_job
-from backends.exl2.conversion.calibration.observer import Observer, batches_of, no_input
+from backends.exl2.conversion.calibration.lone_layer import (
+    RESIDUAL,
+    LoneLayer,
+    Stream,
+    batches_of,
+    lone_head,
+    moved,
+)
+from backends.exl2.conversion.calibration.observer import Observer
 from backends.exl2.conversion.calibration.sensitivity import measure
 from backends.exl2.conversion.calibration.text import CORPUS, calibration_passages
 from backends.exl2.conversion.device import choose_device
@@ -21,7 +28,7 @@ from backends.exl2.conversion.output import write_model
 from backends.exl2.conversion.progress import stage
 from backends.exl2.conversion.quantise import quantise_mtp
 from backends.exl2.conversion.quantise_matrix import GROUP_ROWS, SCALE_BITS
-from backends.exl2.conversion.source import ConversionError, Source
+from backends.exl2.conversion.source import Source
 from backends.exl2.conversion.tensors import (
     InputGroup,
     Named,
@@ -32,7 +39,6 @@ from backends.exl2.conversion.tensors import (
     roles_of,
 )
 from backends.exl2.kernels.batch import Batch
-from backends.exl2.model.decoder import Stage
 from common.runtime.progress import OnProgress
 from common.storage.model_files import read_text
 from common.storage.model_folders import new_folder
@@ -40,10 +46,6 @@ from common.storage.model_folders import new_folder
 # A sensitivity needs far less text than a Hessian does: one batch in so many, and at least these.
 _MEASURED_ONE_IN, _FEWEST_MEASURED = 16, 2
 _ROW_BITS = 32 + 48 / GROUP_ROWS  # a row's place, and its share of its group's width and ceiling
-INDIVISIBLE = (
-    "Calibration runs one layer at a time, and this model's layers share caches or embeddings. "
-    "Use --method quick."
-)
 
 
 def work_folder(destination: Path) -> Path:
@@ -56,8 +58,6 @@ def calibrate(
 ) -> None:
     """Runs or resumes the conversion, on the `text` in that file or else the built-in one.
     `destination` appears whole or not at all."""
-    if source.shape.is_indivisible:
-        raise ConversionError(INDIVISIBLE)
     passages = calibration_passages(source, text)
     request, tokens = _request(source, bits, head_bits, text or CORPUS), sum(map(len, passages))
     with open_job(work_folder(destination), request) as job:
@@ -126,7 +126,8 @@ def _quantise(
 
     No layer depends on how another was rounded, so a resumed job only reads through those it has.
     """
-    layers, streams = source.shape.layers, [no_input() for _ in batches]
+    layers = source.shape.layers
+    streams: list[Stream] = [{} for _ in batches]
     for index in range(layers):
         groups = [] if job.has(index) else layer_groups(source, index)
         observer = Observer(device, groups)
@@ -135,19 +136,25 @@ def _quantise(
             job.save(index, _rounded(groups, observer.factorise(), job.widths))
         show(index + 1, layers + 1)
 
-    _advance(Observer(device).build_head(source.spec), batches, streams)
-    hessian = Hessian(source.shape.hidden, device)
-    for stream in streams:
-        hessian.add(stream.to(device))
+    hessian = _head_hessian(source, batches, streams, device)
     widths = {"lm_head": [head_bits] * (source.shape.hidden // GROUP_ROWS)}
     job.save(layers, _rounded([head_group(source)], {"lm_head": hessian.factorise()}, widths))
     show(layers + 1, layers + 1)
 
 
-def _advance(layer: Stage, batches: Sequence[Batch], streams: list[Tensor]) -> None:
+def _advance(layer: LoneLayer, batches: Sequence[Batch], streams: list[Stream]) -> None:
     """Replaces each stream, on the host, with what the layer makes of it."""
     for index, batch in enumerate(batches):
-        streams[index] = layer.forward(streams[index].to(layer.ops.device), batch).cpu()
+        streams[index] = moved(layer.forward(moved(streams[index], layer.device), batch), "cpu")
+
+
+def _head_hessian(
+    source: Source, batches: Sequence[Batch], streams: list[Stream], device: torch.device
+) -> Hessian:
+    head, hessian = lone_head(source.spec, device), Hessian(source.shape.hidden, device)
+    for stream, batch in zip(streams, batches, strict=True):
+        hessian.add(head.forward(stream[RESIDUAL].to(device), batch))
+    return hessian
 
 
 def _rounded(groups: list[InputGroup], factors: Mapping[str, Factors], widths: Widths) -> Named:

@@ -81,8 +81,6 @@ def _is_to_calibrate(source: Source, destination: Path, method: Method) -> bool:
 
 def obstacle(source: Source) -> str | None:
     """Why the calibrated method cannot run, if it cannot."""
-    if source.shape.is_indivisible:
-        return calibrated.INDIVISIBLE
     try:
         Tokenizer(source.folder)
     except LoadError as error:

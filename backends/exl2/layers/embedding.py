@@ -7,6 +7,7 @@ from torch.nn.functional import rms_norm
 
 from backends.exl2.kernels.batch import Batch
 from backends.exl2.kernels.torch_ops import TorchOps
+from backends.exl2.spec.model import ModelSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,3 +30,12 @@ class Embedding:
         if features := batch.images.features:
             features.embed(residual)
         return residual
+
+
+def build_embedding(model: ModelSpec, ops: TorchOps) -> Embedding:
+    """Puts the model's table, and any learned positions, where `ops` reads them."""
+    shape, weights = model.shape, model.weights
+    positions = None if weights.positions is None else weights.positions.to(ops.device, copy=True)
+    norm_eps = shape.norm_eps if shape.family.normed_embeddings else None
+    table = ops.embedding_table(weights.embedding)
+    return Embedding(table, shape.embedding_scale, positions, norm_eps)

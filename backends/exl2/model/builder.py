@@ -11,7 +11,7 @@ from backends.engine.scheduling.pages import PAGE_SIZE
 from backends.exl2.kernels.choice import Kernels
 from backends.exl2.kernels.torch_ops import TorchOps
 from backends.exl2.layers.decoder_layer import build_layer
-from backends.exl2.layers.embedding import Embedding
+from backends.exl2.layers.embedding import build_embedding
 from backends.exl2.layers.head import Head
 from backends.exl2.layers.layer_inputs import build_layer_inputs
 from backends.exl2.model.decoder import Stage
@@ -35,7 +35,7 @@ def build_stage(
     Recurrent layers get so many `states`.
     """
     ops, shape, weights = kernels.ops, model.shape, model.weights
-    assert len(indices) == shape.layers or not shape.is_indivisible
+    assert len(indices) in (0, shape.layers) or not shape.is_indivisible
     head = embedding = layer_inputs = None
     if has_head:
         # The head is the largest matrix. It goes first, while there is room for two copies of it.
@@ -44,12 +44,7 @@ def build_stage(
         torch.cuda.empty_cache()
         on_module()
     if 0 in indices:
-        positions = (
-            None if weights.positions is None else weights.positions.to(ops.device, copy=True)
-        )
-        table = ops.embedding_table(weights.embedding)
-        norm_eps = shape.norm_eps if shape.family.normed_embeddings else None
-        embedding = Embedding(table, shape.embedding_scale, positions, norm_eps)
+        embedding = build_embedding(model, ops)
         layer_inputs = weights.layer_inputs and build_layer_inputs(weights.layer_inputs, kernels)
     specs = [model.layer(index, bool(window_cache_size)) for index in indices]
     caches = _allocate(specs, ops, {None: cache_size, WINDOW_GROUP: window_cache_size}, states)

@@ -14,7 +14,14 @@ from torch import Tensor
 from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 from backends.exl2.conversion.calibration.hessian import Factors
-from backends.exl2.conversion.calibration.observer import Observer, no_input
+from backends.exl2.conversion.calibration.lone_layer import (
+    RESIDUAL,
+    LoneLayer,
+    Stream,
+    lone_head,
+    moved,
+)
+from backends.exl2.conversion.calibration.observer import Observer
 from backends.exl2.conversion.quantise_matrix import GROUP_ROWS
 from backends.exl2.conversion.source import ConversionError, Source
 from backends.exl2.conversion.tensors import layer_groups, roles_of
@@ -40,13 +47,14 @@ def measure(
 ) -> dict[str, Sensitivity]:
     """The sensitivity of each role in each layer. It holds one layer, and every layer's input."""
     layers, model = source.shape.layers, source.spec
-    streams = [[no_input() for _ in batches]]
+    streams: list[list[Stream]] = [[{} for _ in batches]]
     for index in range(layers):
         streams.append(_forward(Observer(device).build_layer(model, index), batches, streams[-1]))
         show(index + 1, 4 * layers)  # the way back takes three times as long
 
-    gradients = _head_gradients(Observer(device).build_head(model), batches, streams.pop())
-    if not all(gradient.isfinite().all() for gradient in gradients):
+    residuals = [stream[RESIDUAL] for stream in streams.pop()]
+    gradients = _head_gradients(lone_head(model, device), batches, residuals)
+    if not all(gradient[RESIDUAL].isfinite().all() for gradient in gradients):
         raise ConversionError(f"{source.folder} gives logits that are not finite: it is damaged.")
     found: dict[str, Sensitivity] = {}
     for index in reversed(range(layers)):
@@ -62,28 +70,32 @@ def measure(
     return found
 
 
-def _forward(stage: Stage, batches: Sequence[Batch], streams: list[Tensor]) -> list[Tensor]:
-    """The stage's outputs, on the host. BF16 halves their size, and is exact enough to measure."""
+def _forward(layer: LoneLayer, batches: Sequence[Batch], streams: list[Stream]) -> list[Stream]:
+    """The layer's outputs, on the host. BF16 halves their size, and is exact enough to measure."""
     with torch.no_grad():
-        pairs = zip(streams, batches, strict=True)
-        return [stage.forward(_on(stage, x), batch).bfloat16().cpu() for x, batch in pairs]
+        return [
+            moved(layer.forward(moved(stream, layer.device), batch), "cpu", torch.bfloat16)
+            for stream, batch in zip(streams, batches, strict=True)
+        ]
 
 
 def _backward(
-    stage: Stage, batches: Sequence[Batch], streams: list[Tensor], gradients: list[Tensor]
-) -> list[Tensor]:
-    """Runs the stage again, and turns the gradients of its outputs into those of its inputs."""
+    layer: LoneLayer, batches: Sequence[Batch], streams: list[Stream], gradients: list[Stream]
+) -> list[Stream]:
+    """Runs the layer again, and turns the gradients of its outputs into those of its inputs."""
     earlier = []
     for batch, stream, gradient in zip(batches, streams, gradients, strict=True):
-        incoming = _on(stage, stream).requires_grad_(stage.embedding is None)
+        incoming = {key: x.requires_grad_() for key, x in moved(stream, layer.device).items()}
         with _autograd():
-            torch.autograd.backward(stage.forward(incoming.clone(), batch), gradient)
-        if incoming.grad is not None:
-            earlier.append(incoming.grad)
+            outgoing = layer.forward(incoming, batch)
+            torch.autograd.backward([outgoing[key] for key in gradient], [*gradient.values()])
+        earlier.append({key: x.grad for key, x in incoming.items() if x.grad is not None})
     return earlier
 
 
-def _head_gradients(stage: Stage, batches: Sequence[Batch], streams: list[Tensor]) -> list[Tensor]:
+def _head_gradients(
+    stage: Stage, batches: Sequence[Batch], residuals: list[Tensor]
+) -> list[Stream]:
     """Random gradients of the last residual stream, whose covariance is its Fisher information.
 
     A label drawn from the prediction would give that too, but with far more noise where the model
@@ -93,16 +105,16 @@ def _head_gradients(stage: Stage, batches: Sequence[Batch], streams: list[Tensor
     assert stage.head is not None
     generator = torch.Generator(stage.ops.device).manual_seed(0)
     gradients: list[Tensor] = []
-    for batch, stream in zip(batches, streams, strict=True):
-        for rows in stream.split(_LOGIT_ROWS):
-            incoming = _on(stage, rows).requires_grad_()
+    for batch, residual in zip(batches, residuals, strict=True):
+        for rows in residual.split(_LOGIT_ROWS):
+            incoming = rows.to(stage.ops.device, torch.float32).requires_grad_()
             with _autograd():
                 logprobs = stage.head.logits(stage.forward(incoming, batch)).log_softmax(1)
                 signs = torch.empty_like(logprobs).bernoulli_(generator=generator) * 2 - 1
                 gradients += torch.autograd.grad(
                     logprobs, incoming, signs * (logprobs.detach() / 2).exp()
                 )
-    return list(torch.cat(gradients).split([len(stream) for stream in streams]))
+    return [{RESIDUAL: own} for own in torch.cat(gradients).split([*map(len, residuals)])]
 
 
 def _losses(matrix: Matrix, factors: Factors, fisher: Tensor) -> Tensor:
@@ -117,8 +129,3 @@ def _autograd() -> Iterator[None]:
     """Lets autograd follow the decoder, which works in place."""
     with torch.enable_grad(), allow_mutation_on_saved_tensors():
         yield
-
-
-def _on(stage: Stage, stream: Tensor) -> Tensor:
-    """The stream as the stage takes it. The first stage's holds no activations."""
-    return stream.to(stage.ops.device, stream.dtype if stage.embedding else stage.ops.dtype)

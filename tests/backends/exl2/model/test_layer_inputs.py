@@ -5,10 +5,13 @@ from shutil import copytree
 
 import pytest
 import torch
+from torch.autograd.graph import allow_mutation_on_saved_tensors
 
 from backends.exl2.config.families import FAMILIES
+from backends.exl2.conversion.calibration.lone_layer import RESIDUAL, batches_of, lone_head
+from backends.exl2.conversion.calibration.observer import Observer
 from backends.exl2.conversion.command import convert
-from backends.exl2.conversion.source import ConversionError
+from backends.exl2.conversion.source import read_source
 from backends.exl2.executor.loader import load
 from backends.exl2.formats import read_matrix
 from backends.exl2.formats.checkpoint import Checkpoint, our_name
@@ -26,6 +29,7 @@ from tests.backends.exl2.config.test_families import (
     rewrite,
     save_random,
 )
+from tests.backends.exl2.conversion.test_convert import calibrate, our_logits, typical_error
 from tests.backends.exl2.factories import error
 from tests.backends.exl2.kernels.test_cuda_decoder import logits_of
 from tests.backends.exl2.model import test_window_cache
@@ -69,10 +73,29 @@ def test_the_cuda_kernels_match(saved, launcher, request):
     assert error(logits_of(request.getfixturevalue(launcher), folder, IDS[:6]), expected[:6]) < 5e-3
 
 
-def test_it_converts_by_the_quick_method_only(saved, tmp_path):
+def test_it_converts_by_the_calibrated_method(saved, tmp_path):
+    folder, expected = saved
+    found = our_logits(calibrate(folder, tmp_path))
+    assert typical_error(found, expected[: len(found)]) < 0.1
+
+
+def test_layers_run_alone_give_the_logits_and_pass_gradients_to_a_lent_cache(saved):
+    model, stream = read_source(saved[0]).spec, {}
+    [batch] = batches_of([IDS[:9].tolist(), IDS.tolist()], HOST)
+    for index in range(model.shape.layers):
+        stream = Observer(HOST).build_layer(model, index).forward(stream, batch)
+    head = lone_head(model, HOST)
+    logits = head.head.logits(head.forward(stream[RESIDUAL], batch))
+    assert error(logits[9:], saved[1]) < CPU[2]
+
+    lent = stream[1].requires_grad_()
+    with allow_mutation_on_saved_tensors():
+        Observer(HOST).build_layer(model, 4).forward(stream, batch)[RESIDUAL].sum().backward()
+    assert lent.grad.any()
+
+
+def test_it_converts_by_the_quick_method(saved, tmp_path):
     folder, _ = saved
-    with pytest.raises(ConversionError, match="--method quick"):
-        convert(folder, tmp_path / "calibrated", bits=8, method="calibrated")
     convert(folder, tmp_path / "exl2", bits=8)
     # Its twin is the original, with only the wide matrices replaced by their rounded values.
     renames, twin = FAMILIES[CASE].renames, copytree(folder, tmp_path / "twin")
