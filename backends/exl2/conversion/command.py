@@ -69,7 +69,7 @@ def _is_to_calibrate(source: Source, destination: Path, method: Method) -> bool:
     if not gpu_with_room(calibrated.bytes_needed(source)):
         logger.info(
             "Using the quick method, since no GPU has room for a layer. --method calibrated also "
-            "runs on the CPU: it loses less than half as much, and takes some 20 times as long."
+            "runs on the CPU: it loses less than half as much, and takes some 15 times as long."
         )
         return False
     logger.info(
