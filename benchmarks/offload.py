@@ -2,8 +2,8 @@
 
 usage: offload.py MODEL_DIR [GIB [CORES]]   (12 and 8 unless given)
 
-The model is written first if it does not exist, as make_model.py's 30b-a3b. This process takes the
-rest of the card's memory, and the server's CUDA context counts against the GiB.
+The model is written first if it does not exist, as make_model.py's 30b-a3b. small_card.py holds
+the server to those GiB.
 """
 
 import asyncio
@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 
 import psutil
-import torch
 from features import SAMPLED, serving
 from load import run
 from make_model import SHAPES, write_model
@@ -24,16 +23,15 @@ PROMPTS, NEW = (128, 512, 4096), 64
 def main(model, gib=12, cores=8):
     if not model.exists():
         write_model(model, SHAPES["30b-a3b"])
-    torch.cuda.empty_cache()
-    excess = torch.cuda.mem_get_info()[0] - (gib << 30)
-    ballast = torch.empty(max(excess, 0), dtype=torch.uint8, device="cuda")
     process = psutil.Process()  # whose children inherit its cores
     process.cpu_affinity(process.cpu_affinity()[:cores])
-    os.environ["OMP_NUM_THREADS"] = str(cores)
-    with serving(model, offload="auto", max_seq_len=8192, cache_size=8192) as server:
+    os.environ |= {"OMP_NUM_THREADS": str(cores), "SMALL_CARD_GIB": str(gib)}
+    program = sys.executable, Path(__file__).resolve().with_name("small_card.py")
+    with serving(
+        model, program=program, offload="auto", max_seq_len=8192, cache_size=8192
+    ) as server:
         print(*(line for line in server.log().splitlines() if "GiB" in line), sep="\n")
         measure(server.port)
-    del ballast
 
 
 def measure(port):

@@ -94,6 +94,10 @@ def test_an_outline_is_planned_as_its_model_is(name, hub, tmp_path):
     slack = 0.1 if name in EXL2 else 0
     weights = whole.plan.shares[0].weights
     assert outlined.plan.shares[0].weights == pytest.approx(weights, rel=slack)
+    on_cpu = [torch.device("cpu")], [24 * GIB]
+    weights = plan_load(LoadOptions(folder), *on_cpu).plan.shares[0].weights
+    outlined = plan_load(LoadOptions(outline.folder), *on_cpu, OutlineCheckpoint)
+    assert outlined.plan.shares[0].weights == pytest.approx(weights, rel=0.01)
 
 
 def test_made_up_groups_suit_any_exl2_matrix():

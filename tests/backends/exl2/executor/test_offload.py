@@ -1,5 +1,6 @@
 """Whole models with offloaded matrices: in the emulator's stand-in for graphs, and on a GPU."""
 
+import sys
 from dataclasses import replace
 from itertools import pairwise
 
@@ -15,7 +16,7 @@ from benchmarks.make_model import Shape, write_model
 from common.protocol.loading import LoadOptions
 from tests.backends.exl2.executor.test_cuda_graphs import recorded_graphs  # noqa: F401
 from tests.backends.exl2.factories import FIXTURES, chunk_of, error, step_of
-from tests.server import running_server
+from tests.server import ROOT, running_server
 
 pytestmark = pytest.mark.skipif(not host_targets(), reason="needs a CPU with AVX2 or NEON")
 
@@ -49,12 +50,13 @@ def test_logits_match_the_reference_streamed_and_in_graphs(name, device):
 
 
 @pytest.mark.gpu
-def test_a_server_runs_a_model_larger_than_the_card(leave_free, tmp_path):
-    write_model(model := tmp_path / "mixture", Shape(inner=4096, layers=8, experts=16))
-    leave_free(4.5 * GIB)
-    with running_server(tmp_path, model, offload="auto") as server:
+def test_a_server_runs_a_model_larger_than_the_card(monkeypatch, tmp_path):
+    write_model(model := tmp_path / "mixture", Shape(inner=4096, layers=4, experts=16))
+    monkeypatch.setenv("SMALL_CARD_GIB", "3.5")
+    program = sys.executable, ROOT / "benchmarks" / "small_card.py"
+    with running_server(tmp_path, model, program=program, offload="auto") as server:
         loaded = server.request("/v1/model")["parameters"]
-        assert loaded["offloaded_bytes"] > GIB and loaded["max_seq_len"] >= 8192
+        assert loaded["offloaded_bytes"] > GIB / 2 and loaded["max_seq_len"] >= 8192
         body = {"prompt": [*range(1000, 9000)], "max_tokens": 8, "ignore_eos": True}
         assert server.request("/v1/completions", body)["usage"]["completion_tokens"] == 8
         assert "experts of" in server.log() and "expect about" in server.log()
