@@ -18,11 +18,15 @@ def shrink_the_card():
     import torch
 
     size = int((float(os.environ["SMALL_CARD_GIB"]) - CONTEXT_GIB) * 2**30)
-    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.mem_get_info()[1])
-    torch.cuda.mem_get_info = lambda device=None: (size - torch.cuda.memory_reserved(), size)
+
+    def mem_get_info(device=None, real=torch.cuda.mem_get_info):
+        torch.cuda.set_per_process_memory_fraction(size / real(device)[1], device)
+        return size - torch.cuda.memory_reserved(device), size
+
+    torch.cuda.mem_get_info = mem_get_info
 
 
-if __name__ == "__mp_main__":  # a worker, which imports its parent's script
+if __name__ == "__mp_main__":  # a child process, which imports its parent's script
     shrink_the_card()
 if __name__ == "__main__":
     from main import main

@@ -39,9 +39,7 @@ class Kernels:
         """The same kernels, but those matrices stay in host memory."""
         from backends.exl2.kernels.offload.matrices import OffloadKernel  # it imports LLVM
 
-        # The card rounds otherwise than the CPU, so streaming makes a result depend on its step.
-        device, streams = self.ops.device, not self.is_deterministic
-        kernel = OffloadKernel(matrices, device, self.preferred, self.launcher, streams)
+        kernel = OffloadKernel(matrices, self.ops.device, self.preferred, self.launcher)
         return replace(self, offload=kernel)
 
     def for_matrices(self, *matrices: Matrix) -> MatrixKernel:

@@ -43,6 +43,7 @@ class Offloader:
         self._model = model
         self._kernels_on = kernels_on
         self._options = options
+        self._chooses_context = not (options.max_seq_len or isinstance(options.cache_size, int))
         experts = model.shape.experts
         self._expert_share = experts.per_token / experts.count if experts else 1
 
@@ -59,7 +60,7 @@ class Offloader:
 
     def relieved(self, devices: Sequence[Device]) -> list[Device]:
         """The devices, with the footprints that offloading leaves. Raises LoadError."""
-        if self._fits(devices):
+        if self._fits(_with_headroom(devices) if self._chooses_context else devices):
             return [*devices]
         try:
             host_compiler()
@@ -71,8 +72,7 @@ class Offloader:
             return [self._after(count, *each) for each in zip(devices, sizes, strict=True)]
 
         def is_enough(count: int) -> bool:
-            roomy = [replace(it, reserve=max(it.reserve, it.headroom)) for it in after(count)]
-            return self._fits(roomy)
+            return self._fits(_with_headroom(after(count)))
 
         return after(bisect_left(range(len(self._moves)), True, key=is_enough))
 
@@ -114,7 +114,7 @@ class Offloader:
 
     def _fits(self, devices: Sequence[Device]) -> bool:
         options, context = self._options, self._model.shape.context
-        if not (options.max_seq_len or isinstance(options.cache_size, int)):
+        if self._chooses_context:
             options = replace(options, max_seq_len=min(context, _USEFUL_CONTEXT))
         with suppress(NoRoomError):
             return bool(make_plan(devices, options, context))
@@ -163,6 +163,10 @@ def _move(layer: int, are_experts: bool, groups: list[list[Matrix]]) -> _Move:
     sizes = [packer_of(matrix).layout.nbytes for matrix in matrices]
     streamed = (size + 2 * it.rows * it.columns for it, size in zip(matrices, sizes, strict=True))
     return _Move(layer, are_experts, matrices, sum(sizes), max(streamed, default=0))
+
+
+def _with_headroom(devices: Sequence[Device]) -> list[Device]:
+    return [replace(it, reserve=max(it.reserve, it.headroom)) for it in devices]
 
 
 def _span(layers: list[int]) -> range:

@@ -38,7 +38,6 @@ class OffloadKernel(MatrixKernel):
         device: torch.device,
         resident: MatrixKernel,
         launcher: Launcher | None,
-        streams: bool = True,
     ) -> None:
         """`resident` is the device's own kernel. Streaming needs a `launcher`."""
         self._matrices = {id(matrix): matrix for matrix in matrices}
@@ -46,7 +45,7 @@ class OffloadKernel(MatrixKernel):
         self._launcher = launcher
         self._compiler = host_compiler()
         self._trips = RoundTrips(device, launcher)
-        self._stream = partial(streamed_product, launcher) if launcher and streams else None
+        self._stream = partial(streamed_product, launcher) if launcher else None
 
     @cached_property
     def _arena(self) -> HostArena:
@@ -55,7 +54,7 @@ class OffloadKernel(MatrixKernel):
 
     def _allocate(self, size: int) -> Tensor:
         """Pinned if it is streamed, which makes that several times as fast."""
-        if self._launcher and self._stream:
+        if self._launcher:
             try:
                 return self._launcher.host_tensor(torch.Size([size]), torch.uint8)
             except CannotPin as error:

@@ -34,8 +34,8 @@ MATRICES = {
 }
 
 
-def offloading(launcher, *matrices, streams=True):
-    return OffloadKernel(matrices, launcher.device, CudaKernel(launcher), launcher, streams)
+def offloading(launcher, *matrices):
+    return OffloadKernel(matrices, launcher.device, CudaKernel(launcher), launcher)
 
 
 def inputs(launcher, tokens, width):
@@ -52,11 +52,13 @@ def test_every_kind_of_matrix_gives_its_product_both_ways(launcher, name):
         assert error(y, twin(x.float().cpu())) < (TABLE_ROUNDING if name == "table" else 2e-3)
 
 
-def test_a_result_outlasts_the_next_call_and_without_streaming_has_the_same_bits(launcher):
+def test_a_result_outlasts_the_next_call_and_is_the_same_without_the_cuda_kernels(launcher):
     matrices = [exl2_matrix([(4, 64)], 32) for _ in range(2)]
-    product = offloading(launcher, *matrices, streams=False).joined(matrices).apply
+    ours = offloading(launcher, *matrices).joined(matrices).apply
+    plain = OffloadKernel(matrices, launcher.device, TWIN, None).joined(matrices).apply
     x = inputs(launcher, MOST_HOST_ROWS + 3, 64)
-    assert torch.equal(torch.cat([product(rows) for rows in x.split(5)]), product(x))
+    assert torch.equal(torch.cat([ours(rows) for rows in x.split(5)]), plain(x))
+    assert error(ours(x), plain(x)) < 2e-3
 
 
 def test_experts_give_the_same_on_the_cpu_and_streamed(launcher):
