@@ -101,6 +101,8 @@ def attend(f: IrFunction, size: int, group: int) -> None:
     head_type, head_bytes = vector(F32, size), 4 * size
     # For each head: its largest score so far, and the sums of the weights under that, by lane.
     peaks, totals = f.buffer(group * 4), f.buffer(group * LINE)
+    # A page's, end to end. In the cache they lie a power of two apart, and so evict each other.
+    near_keys, near_values = (f.buffer(PAGE_SIZE * head_bytes) for _ in range(2))
     with f.blocks() as block:
         token, first_head = block % tokens, block // tokens * group
         own = (token * heads + first_head) * head_bytes
@@ -115,18 +117,24 @@ def attend(f: IrFunction, size: int, group: int) -> None:
 
         oldest = (position + 1 - window).at_least(0)
         with f.loop(position // PAGE_SIZE + 1, oldest // PAGE_SIZE) as index:
-            page = pages.item(page_starts.item(token) + index)
+            indices = index, (index + 1).at_most(position // PAGE_SIZE)
+            page, following = (pages.item(page_starts.item(token) + it) for it in indices)
             low, high = (end - index * PAGE_SIZE for end in (oldest, position))
             lanes = f.constant(WORDS, range(PAGE_SIZE))
             is_seen = (lanes > low.to(I32) - 1) & (lanes < high.to(I32) + 1)
             # A slot out of sight may hold anything, so the nearest in sight is read in its place.
-            slots = (
-                page * PAGE_SIZE + low.at_least(slot).at_most(high) for slot in range(PAGE_SIZE)
-            )
-            places = [(slot * kv_heads + kv_head) * head_bytes for slot in slots]
+            with f.loop(PAGE_SIZE) as slot:
+                nearest = page * PAGE_SIZE + low.at_least(slot).at_most(high)
+                slots = nearest, following * PAGE_SIZE + slot
+                at, ahead = ((it * kv_heads + kv_head) * head_bytes for it in slots)
+                for cache, copy in (keys, near_keys), (values, near_values):
+                    (copy + slot * head_bytes).store((cache + at).load(head_type))
+                    for offset in range(0, head_bytes, LINE):
+                        (cache + ahead + offset).prefetch()
+            places = range(0, PAGE_SIZE * head_bytes, head_bytes)
             with f.loop(group) as head:
                 query = (queries + own + head * head_bytes).load(head_type)
-                scores = _sum_each([_dot(query, (keys + at).load(head_type)) for at in places])
+                scores = _sum_each([_dot(query, (near_keys + at).load(head_type)) for at in places])
                 scores = (scores * as_float(scale)).where(is_seen, _LOWEST)
                 peak, total, result = (
                     peaks + head * 4,
@@ -139,7 +147,7 @@ def attend(f: IrFunction, size: int, group: int) -> None:
                 total.store(total.load(FLOATS).fma(fading, weights))
                 weighed = result.load(head_type) * fading
                 for slot, at in enumerate(places):
-                    weighed = (values + at).load(head_type).fma(weights[slot], weighed)
+                    weighed = (near_values + at).load(head_type).fma(weights[slot], weighed)
                 result.store(weighed)
 
         with f.loop(group) as head:

@@ -15,6 +15,7 @@ from backends.exl2.spec.parameters import Attention, Norm, Update
 # The options of `Attention` that the kernels honour, or that are not theirs. Any other needs torch.
 _KNOWN = {"window", "norm", "query_gains", "group", "gate", "gate_columns", "sinks"}
 _OTHERS = [it for it in fields(Attention) if it.default is not MISSING and it.name not in _KNOWN]
+_MOST_ROWS = 16  # of one sequence: a prompt's last page, or a reply with its draft tokens
 _NO_WINDOW = 1 << 40
 
 
@@ -57,7 +58,9 @@ class CpuOps(TorchOps):
     def attend(
         self, queries: Tensor, attention: Attention, batch: Batch, places: Tensor | None
     ) -> Tensor:
-        if not _suits(attention) or batch.images.two_way_under(attention.window):
+        # Torch shares each key among a chunk's queries, which makes it three times as fast there.
+        has_chunk = any(span.rows.stop - span.rows.start > _MOST_ROWS for span in batch.spans)
+        if has_chunk or not _suits(attention) or batch.images.two_way_under(attention.window):
             return super().attend(queries, attention, batch, places)
         (tokens, heads, size), kv_heads = queries.shape, attention.kv_heads
         # Heads that share keys go together, unless that would leave threads idle.

@@ -14,7 +14,7 @@ from tests.backends.exl2.kernels.test_cuda_ops import CPU, TWIN, attend, norm_of
 pytestmark = pytest.mark.skipif(not host_targets(), reason="needs a CPU with AVX2 or NEON")
 
 HEADS = 6, 2, 32
-MIXED = [(0, 1), (16, 17), (200, 201), (30, 33), (0, 17), (75, 150)]
+MIXED = [(0, 1), (16, 17), (200, 201), (30, 33), (0, 16), (135, 150)]
 CHANGES = {
     "plain": lambda: {},
     "normed": lambda: {"norm": norm_of(8, 32), "sinks": 3 * torch.randn(6)},
