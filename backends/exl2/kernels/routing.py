@@ -37,4 +37,4 @@ def _in_best_groups(merits: Tensor, experts: Experts) -> Tensor:
     sums = grouped.topk(2).values.sum(2)
     worst = sums.argsort(descending=True, stable=True)[:, experts.groups_per_token :]
     is_out = torch.zeros_like(sums, dtype=torch.bool).scatter_(1, worst, True)
-    return grouped.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+    return torch.flatten(grouped.masked_fill(is_out[..., None], -torch.inf), 1)

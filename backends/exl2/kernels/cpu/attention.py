@@ -146,8 +146,8 @@ def attend(f: IrFunction, size: int, group: int) -> None:
                 peak.store(higher)
                 total.store(total.load(FLOATS).fma(fading, weights))
                 weighed = result.load(head_type) * fading
-                for slot, at in enumerate(places):
-                    weighed = (near_values + at).load(head_type).fma(weights[slot], weighed)
+                for lane, place in enumerate(places):
+                    weighed = (near_values + place).load(head_type).fma(weights[lane], weighed)
                 result.store(weighed)
 
         with f.loop(group) as head:

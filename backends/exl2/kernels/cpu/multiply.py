@@ -57,7 +57,7 @@ class _Task(NamedTuple):
     """One tile and one matrix."""
 
     first: Expr  # of its rows
-    count: Expr
+    tokens: Expr
     matrix: Expr
     prepared: Expr  # its inputs, by unit and then by token
 
@@ -88,7 +88,7 @@ def prepare(f: IrFunction, coding: HostCoding, activation: Activation | None) ->
             _Task.of(shared, block // height // parts, block // height % parts),
             block % height,
         )
-        with f.when(row < task.count):
+        with f.when(row < task.tokens):
             token = Variable(task.first + row)
             with f.when(sources > 0):
                 token.set(sources.item(token.get()))
@@ -104,7 +104,7 @@ def prepare(f: IrFunction, coding: HostCoding, activation: Activation | None) ->
                     values = _rotate([*map(Expr.__mul__, values, scales)])
                 for index, own in enumerate(join(values).split(coding.unit_rows)):
                     unit = first // coding.unit_rows + index
-                    place = task.prepared + (unit * task.count + row) * coding.input_bytes
+                    place = task.prepared + (unit * task.tokens + row) * coding.input_bytes
                     (_store_rounded if coding.is_integer else Expr.store)(place, own)
 
 
@@ -154,7 +154,7 @@ def multiply(f: IrFunction, target: Isa, coding: HostCoding, widths: tuple[int, 
 
         gains, bias = (task.table(name) + column * 4 for name in ("gains", "bias"))
         left = task.field("columns") - column
-        with f.loop(task.count) as row:
+        with f.loop(task.tokens) as row:
             results = [(sums + (row * strips + it) * LINE).load(FLOATS) for it in range(strips)]
             results = _rotate(results) if coding.kind == Kind.TRELLIS else results
             output = y + ((task.first + row) * y_stride + y_column) * 4
@@ -172,7 +172,7 @@ def _multiply_strips(
     sums: Expr,
 ) -> None:
     """Writes each token's products with some strips to its row of `sums`."""
-    f, tokens, row_bytes = sums.f, task.count, 4 * block_columns(coding)
+    f, tokens, row_bytes = sums.f, task.tokens, 4 * block_columns(coding)
     units = partial(_units, target, coding, widths, task, strips)
     zeros = f.constant(vector(F32, LANES * len(strips)), 0)
     with f.when(tokens < 2):  # a reply's token: its sum stays in a register
@@ -199,12 +199,12 @@ def _units(
 ) -> Iterator[tuple[_Product, Expr]]:
     """Loops down the strips, and decodes each unit into registers. The body of a loop over this is
     written for each width, and gets the unit's product and the address of its inputs."""
-    f, table = task.count.f, task.table("unit_table")
+    f, table = task.tokens.f, task.table("unit_table")
     product = _integer_product if coding.is_integer else _float_product
     with f.loop(task.field("units")) as unit:
         unit_width, *offsets = unit_fields(table, unit)
         groups, codes = ([strip + offset for strip in strips] for offset in offsets)
-        inputs = task.prepared + unit * task.count * coding.input_bytes
+        inputs = task.prepared + unit * task.tokens * coding.input_bytes
         for width in f.cases(unit_width, widths):
             for address in codes:
                 for offset in range(0, width * coding.bytes_per_width, LINE):

@@ -49,7 +49,8 @@ class CpuOps(TorchOps):
         shape = sources.Heads(attention.head_dim, rotation.dims, rotation.interleaved, bool(norm))
         queries = qkv.new_empty(tokens, attention.heads, shape.size)
         self._kernel(sources.store, shape)(
-            *(tokens, qkv.contiguous(), queries, *_cache_of(attention, batch)),
+            tokens,
+            *(qkv.contiguous(), queries, *_cache_of(attention, batch)),
             *(rotation.frequencies, float(rotation.gain)),
             *((norm.weight, float(norm.eps)) if norm else (None, 0)),
         )
@@ -67,7 +68,8 @@ class CpuOps(TorchOps):
         group = heads // kv_heads if tokens * kv_heads >= torch.get_num_threads() else 1
         y = queries.new_empty(tokens, heads * size)
         self._kernel(sources.attend, size, group)(
-            *(tokens * heads // group, queries.contiguous(), *_cache_of(attention, batch)),
+            tokens * heads // group,
+            *(queries.contiguous(), *_cache_of(attention, batch)),
             *(tokens, float(attention.scale), attention.window or _NO_WINDOW, attention.sinks, y),
         )
         return place(y, places)

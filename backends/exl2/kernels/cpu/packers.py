@@ -77,8 +77,8 @@ class HostPacker(ABC, Generic[M]):
         layout, header, bias = self.layout, self.layout.header, self.matrix.bias
         packed, words = HostMatrix(layout, memory, self._widths()), memory.numpy().view(np.int32)
         words[: header.strips // 4] = 0
-        tables = {
-            0: header,
+        tables: dict[int, NDArray[Any]] = {
+            0: np.array(header),
             header.unit_table: layout.unit_table.ravel(),
             header.order: self._order(),
         }
@@ -119,7 +119,7 @@ def _repack(packed: HostMatrix, start: int, source: Tensor, compiler: Compiler) 
 
 def _by_strip(rows: Tensor, unit_rows: int) -> Tensor:
     """[rows, columns] as [strips, units, the bytes of a unit's rows]."""
-    units = rows.unflatten(1, (-1, STRIP_COLUMNS)).transpose(0, 1).contiguous()
+    units: Tensor = rows.unflatten(1, (-1, STRIP_COLUMNS)).transpose(0, 1).contiguous()
     return units.view(torch.uint8).view(len(units), len(rows) // unit_rows, -1)
 
 

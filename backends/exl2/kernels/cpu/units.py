@@ -1,5 +1,6 @@
 """Writes and reads one unit of a strip. layout.py has the format."""
 
+import operator
 from functools import reduce
 
 from backends.exl2.formats.exl3 import MULTIPLIERS, TILE, Codebook
@@ -72,7 +73,7 @@ def _write_integers(address: Expr, codes: list[Expr], width: int) -> None:
 
 
 def _merged(parts: list[Expr], size: int) -> Expr:
-    return reduce(Expr.__or__, (part << size * index for index, part in enumerate(parts)))
+    return reduce(operator.or_, (part << size * index for index, part in enumerate(parts)))
 
 
 def read_integers(address: Expr, coding: HostCoding, width: int) -> list[Expr]:
@@ -87,7 +88,7 @@ def read_integers(address: Expr, coding: HostCoding, width: int) -> list[Expr]:
             )
         parts.append(own)
         address += count * size // 8 * LINE
-    return [reduce(Expr.__or__, quad) for quad in zip(*parts, strict=True)]
+    return [reduce(operator.or_, quad) for quad in zip(*parts, strict=True)]
 
 
 def read_floats(address: Expr, coding: HostCoding, width: int, target: Isa) -> list[Expr]:

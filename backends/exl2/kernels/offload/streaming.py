@@ -48,4 +48,4 @@ def _levels(levels: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def _rotated(x: Tensor) -> Tensor:
-    return (x.unflatten(1, (-1, BLOCK)) @ hadamard(x.device).half()).flatten(1)
+    return (x.view(-1, BLOCK) @ hadamard(x.device).half()).view(x.shape)
