@@ -8,17 +8,20 @@
 #include <softmax.cuh>
 
 constexpr int THREADS = 128, ROWS = 64 * ROW_TILES;
-constexpr int PITCH = HEAD_DIM + 8;  // halves; keeps the eight rows of a tile on different banks
-constexpr int PIECES = HEAD_DIM / 8, KEY_TILES = KEYS / 8;
+constexpr int PADDED = (HEAD_DIM + 15) / 16 * 16;  // with zeros, in shared memory
+constexpr int PITCH = PADDED + 8;  // halves; keeps the eight rows of a tile on different banks
+constexpr int PIECES = PADDED / 8, KEY_TILES = KEYS / 8;
 // The sums of a wider head would not fit in registers, so the blocks along z each take a part of them.
-constexpr int PARTS = (VALUE_DIM + 255) / 256, OWN_PIECES = VALUE_DIM / 8 / PARTS;
+constexpr int PARTS = (VALUE_DIM + 255) / 256, OWN_PIECES = (PADDED - VALUE_AT) / 8 / PARTS;
 
 // Eight threads copy a vector, so a thread takes the same place in every page.
 INLINE void copy_vector(u16* shared, const u16* vector) {
 #pragma unroll
   for (int first = 0; first < PIECES; first += 8) {
     const int piece = first + threadIdx.x % 8;
-    if (PIECES % 8 == 0 || piece < PIECES) copy_async(shared + piece * 8, vector + piece * 8);
+    if (PIECES % 8 && piece >= PIECES) continue;
+    if (PADDED == HEAD_DIM) copy_async(shared + piece * 8, vector + piece * 8);
+    else ((uint4*)shared)[piece] = load_halves(vector, piece);
   }
 }
 

@@ -16,7 +16,7 @@ constexpr int SPLIT_PAGES = (HEAD_DIM > 128 ? 2 : 4) * WARPS;  // fewer would co
 // A partial result: the weighted sum of values, then the largest score and the sum of weights.
 constexpr int PARTIAL = VALUE_DIM + 4, LARGEST = VALUE_DIM, WEIGHT = VALUE_DIM + 1;
 
-INLINE bool exists(int piece) { return HEAD_DIM % 64 == 0 || piece < HEAD_DIM / 8; }
+INLINE bool exists(int piece) { return HEAD_DIM % 64 == 0 || piece < (HEAD_DIM + 7) / 8; }
 
 // A thread joins DIMS dimensions of a head at once, 32 apart, so that it waits for memory less often.
 __device__ constexpr int dims_at_once(int most) {
@@ -119,7 +119,7 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
   const u16* own_query = queries + (size_t)row * query_stride + (first_head + min(g, heads - 1)) * HEAD_DIM;
 #pragma unroll
   for (int i = 0; i < KEY_PIECES; i++)
-    query[i] = exists(first_piece + i * 4) ? ((const uint4*)own_query)[first_piece + i * 4] : uint4{};
+    query[i] = exists(first_piece + i * 4) ? load_halves(own_query, first_piece + i * 4) : uint4{};
 
   __shared__ float warp_results[TILE_HEADS][WARPS][PARTIAL];
   __shared__ int done_before;

@@ -33,13 +33,17 @@ class AttentionTiles(NamedTuple):
         parts = -(-value_dim // _MOST_SUMS)
         # The warps' results must fit the 48 KB of static shared memory.
         warps = next(warps for warps in (8, 4, 2) if warps * min(group, 8) * value_dim <= 8192)
-        # The largest tiles whose sums fit in registers and whose operands fit in shared memory.
-        fitting = (
+        pitch = -(-head_dim // 16) * 16 + 8
+        # The tiles whose sums fit in registers and whose operands fit in shared memory.
+        fitting = [
             ChunkTiles(row_tiles, keys, shared)
             for row_tiles, keys in ((2, 64), (1, 64), (1, 32), (1, 16))
             if row_tiles * value_dim <= parts * _MOST_SUMS
-            and (shared := (64 * row_tiles + runs * keys) * (head_dim + 8) * 2) <= card.shared_bytes
-        )
+            and (shared := (64 * row_tiles + runs * keys) * pitch * 2) <= card.shared_bytes
+        ]
+        # The largest that fits twice, so that one block computes while the other waits for keys.
+        # Heads in several parts would be left with too few keys at a time.
+        twice = [tiles for tiles in fitting if parts == 1 and card.holds_two(tiles.shared_bytes)]
         head_blocks = shape.kv_heads * -(-group // 8)
         most_teams = -(-4 * card.multiprocessors // (head_blocks * parts))
-        return cls(parts, head_blocks, warps, most_teams, next(fitting, None))
+        return cls(parts, head_blocks, warps, most_teams, next(iter(twice or fitting), None))

@@ -14,9 +14,18 @@ INLINE size_t vector_offset(int slot, int kv_head) {
   return ((size_t)slot * KV_HEADS + kv_head) * VECTOR_BYTES;
 }
 
+// A piece of a vector in FP16. If HEAD_DIM is no multiple of 16, vectors may be aligned to only 8
+// bytes, and pieces may reach beyond their end, where they read as zeros.
+INLINE uint4 load_halves(const void* vector, int piece) {
+  if (HEAD_DIM % 16 == 0) return ((const uint4*)vector)[piece];
+  const auto four_at = [&](int i) { return i < HEAD_DIM / 4 ? ((const uint2*)vector)[i] : uint2{}; };
+  const uint2 low = four_at(2 * piece), high = four_at(2 * piece + 1);
+  return uint4{low.x, low.y, high.x, high.y};
+}
+
 // Loading and decoding are separate, so that a kernel can have many loads under way.
 INLINE uint4 load_piece(const char* vector, int piece) {
-  if (!QUANTISED) return ((const uint4*)vector)[piece];
+  if (!QUANTISED) return load_halves(vector, piece);
   const u32 high = CACHE_BITS == 8   ? ((const u32*)(vector + HIGH_AT))[piece]
                    : CACHE_BITS == 6 ? ((const u16*)(vector + HIGH_AT))[piece]
                                      : 0;

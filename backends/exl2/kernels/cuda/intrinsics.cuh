@@ -147,7 +147,7 @@ INLINE void warp_prefetch(const void* address, u32 bytes) {
 #endif
 }
 
-// From Hopper on, a kernel starts while those before it still run, and can fetch its weights
+// On Hopper, a kernel starts while those before it still run, and can fetch its weights
 // meanwhile. Every block calls begin_overlap first. Until wait_for_input, it must write nothing
 // and read nothing that a kernel wrote in this step; and at least one block must wait, because
 // the next kernel waits for this one alone.

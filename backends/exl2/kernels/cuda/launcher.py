@@ -40,8 +40,14 @@ class Card:
 
     @property
     def overlaps_launches(self) -> bool:
-        """Whether a kernel can start before the one before it ends, as from Hopper on."""
-        return self.arch >= 90
+        """Whether a kernel starts before the one before it ends. Blackwell could, but lacks the
+        guard that keeps early blocks evenly spread: `claim_128_registers` in multiply.cu."""
+        return self.arch == 90
+
+    def holds_two(self, shared_bytes: int) -> bool:
+        """Whether a multiprocessor has the shared memory for two such blocks."""
+        reserved = 1 << 10 if self.arch >= 80 else 0  # by the system, for each block
+        return 2 * shared_bytes + reserved <= self.shared_bytes
 
 
 # With TORTIE_IMITATE_CARD set to one of these, a newer GPU runs that card's code and launch shapes.

@@ -23,6 +23,24 @@ _NO_WINDOW = 1 << 30
 _HOPPER_SHARED = (128 + 1) << 10  # two runs each of keys and values, and room to align them
 
 
+def _suits(shape: Architecture, normed_heads: bool) -> bool:
+    """Whether the kernels take layers of these sizes."""
+    head_dim, value_dim = shape.head_dim, shape.value_dim
+    # Only `store` has norms, and the threads of a vector share one by shuffles.
+    odd_norm = normed_heads and (
+        _needs_pairs(head_dim, shape.rotary_dim) or head_dim.bit_count() > 1
+    )
+    widths = shape.hidden | shape.inner | shape.layer_input | shape.kv_heads * head_dim
+    odd_latent = shape.latent and (head_dim | value_dim) % 64
+    too_wide = value_dim > 256 and value_dim != 512
+    return not (odd_norm or head_dim % 4 or widths % 8 or odd_latent or too_wide)
+
+
+def _needs_pairs(head_dim: int, rotary_dim: int) -> bool:
+    """Whether `store_pairs` must stand in for `store`, whose threads take 16 dimensions each."""
+    return (head_dim | rotary_dim) % 16 > 0
+
+
 class CudaOps(TorchOps):
     """Embedding, norms, RoPE, paged attention and LoRA, as kernels that CUDA graphs capture."""
 
@@ -37,12 +55,7 @@ class CudaOps(TorchOps):
         pin_embedding: bool = True,
     ) -> None:
         for own in shape.variants:
-            # The threads of a vector share its norm by shuffles, and take RoPE's pairs in pieces.
-            odd_norm = normed_heads and own.head_dim.bit_count() > 1
-            widths = own.hidden | own.inner | own.layer_input
-            odd_size = (own.head_dim | own.rotary_dim) % 16 or widths % 8
-            odd_latent = own.latent and (own.head_dim | own.value_dim) % 64
-            if odd_norm or odd_size or odd_latent or (own.value_dim > 256 and own.value_dim != 512):
+            if not _suits(own, normed_heads):
                 raise KernelUnavailable(f"it has no kernel for heads of {own.head_dim} dimensions")
         if shape.delta_net and not delta_rule.suits(shape.delta_net):
             raise KernelUnavailable("it has no kernel for recurrent heads of these sizes")
@@ -115,32 +128,27 @@ class CudaOps(TorchOps):
     def store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         rows, width = qkv.shape
         rotation, norm = attention.rotation, attention.norm
-        self.launcher.kernel(
-            "store",
-            **self._defines(attention),
-            ROTARY=rotation.dims,
-            INTERLEAVED=int(rotation.interleaved),
-            NORM=1 + norm.centred if norm else 0,
-            ACROSS_HEADS=int(attention.norms_across_heads),
-            KEYS_AS_VALUES=int(attention.keys_as_values),
-            VALUE_NORM=int(attention.normed_values),
-            QUERIES_ONLY=int(attention.borrows_cache),
-        )(
-            (rows, 1, 1),
-            min(-(-width // (16 * WARP)) * WARP, 512),
-            qkv,
-            attention.keys,
-            attention.values,
-            float(attention.limit or math.inf),
-            norm.weight if norm else None,
-            norm.eps if norm else 0.0,
-            rotation.frequencies,
-            float(rotation.gain),
-            batch.positions,
-            batch.images.rope_positions,
-            batch.page_starts,
-            batch.pages,
-        )
+        defines = self._defines(attention)
+        defines |= {"ROTARY": rotation.dims, "INTERLEAVED": int(rotation.interleaved)}
+        vectors = qkv, attention.keys, attention.values, float(attention.limit or math.inf)
+        rope = rotation.frequencies, float(rotation.gain)
+        tokens = batch.positions, batch.images.rope_positions, batch.page_starts, batch.pages
+        if _needs_pairs(attention.head_dim, rotation.dims):
+            kernel = self.launcher.kernel("store_pairs", **defines)
+            kernel((rows, -(-width // 512), 1), 256, *vectors, *rope, *tokens)
+        else:
+            kernel = self.launcher.kernel(
+                "store",
+                **defines,
+                NORM=1 + norm.centred if norm else 0,
+                ACROSS_HEADS=int(attention.norms_across_heads),
+                KEYS_AS_VALUES=int(attention.keys_as_values),
+                VALUE_NORM=int(attention.normed_values),
+                QUERIES_ONLY=int(attention.borrows_cache),
+            )
+            threads = min(-(-width // (16 * WARP)) * WARP, 512)
+            normed = (norm.weight, norm.eps) if norm else (None, 0.0)
+            kernel((rows, 1, 1), threads, *vectors, *normed, *rope, *tokens)
         return qkv.view(rows, -1, attention.head_dim)[:, : attention.heads]
 
     def attend(

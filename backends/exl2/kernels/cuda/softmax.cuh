@@ -53,7 +53,8 @@ struct Softmax {
     if (!vector) return;
 #pragma unroll
     for (int n = 0; n < PIECES; n++)
-      ((u32*)vector)[n * 4 + threadIdx.x % 4] = to_pair(sums[n][2 * r] * inverse, sums[n][2 * r + 1] * inverse);
+      if (VALUE_DIM % 16 == 0 || n * 4 + threadIdx.x % 4 < VALUE_DIM / 2)
+        ((u32*)vector)[n * 4 + threadIdx.x % 4] = to_pair(sums[n][2 * r] * inverse, sums[n][2 * r + 1] * inverse);
   }
 };
 

@@ -10,6 +10,7 @@ from backends.exl2.config.architecture import Activation, DeltaShape, Experts
 from backends.exl2.formats import DenseMatrix
 from backends.exl2.formats.grouped import Levels
 from backends.exl2.kernels.cuda import compiler
+from backends.exl2.kernels.cuda.attention_tiles import AttentionTiles
 from backends.exl2.kernels.cuda.compiler import SOURCES, cached_kernel, checked, compile_kernel
 from backends.exl2.kernels.cuda.exchange import CudaExchange
 from backends.exl2.kernels.cuda.launcher import Card, open_launcher
@@ -88,6 +89,8 @@ def kernels_of_an_8b_model(card, folder):
         extras |= {"norm": rms, "norms_across_heads": True} if bits == 8 else {}
         layer = Attention(*caches, CacheFormat(128, bits), 32, rotation, 1, **extras)
         ops.attend(ops.store(torch.zeros(21, 6144), layer, batch), layer, batch, batch.ids)
+    layer = Attention(*caches, CacheFormat(100), 32, Rotation(torch.zeros(50)), 1)
+    ops.attend(ops.store(torch.zeros(21, 4800), layer, batch), layer, batch, None)
     ops.gate(ops.gather(residual, batch.ids), residual, batch.ids)
     ops.adapt(residual, [residual], LoraSite(["o_proj"], 1, CPU, torch.half), batch.ids)
     ops.recur(*random_step(DeltaShape(16, 48, 128, 128, 4), CPU), None)
@@ -125,6 +128,28 @@ def test_every_kernel_compiles(arch, lasting_cache, tmp_path, monkeypatch):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         cubins = pool.map(lambda kernel: cached_kernel(kernel[0], arch, dict(kernel[1])), wanted)
     assert all(cubin.startswith(b"\x7fELF") for cubin in cubins)
+
+
+@pytest.mark.parametrize(
+    ("arch", "head_dim", "tiles"),
+    [
+        (75, 128, (1, 16)),
+        (86, 128, (1, 32)),
+        (86, 64, (2, 64)),
+        (86, 256, (1, 64)),  # where none fits twice
+        (80, 128, (2, 64)),
+        (90, 256, (1, 64)),
+        (90, 512, (1, 64)),
+    ],
+)
+def test_prompts_take_the_largest_tiles_that_fit_twice(arch, head_dim, tiles):
+    card = Card(arch, 40, 4 << 20, SHARED_KIB[arch] << 10)
+    assert AttentionTiles.of(shape_of(head_dim=head_dim), card).chunk[:2] == tiles
+
+
+def test_launches_overlap_only_where_their_blocks_stay_spread():
+    cards = [Card(arch, 40, 4 << 20, kib << 10) for arch, kib in SHARED_KIB.items()]
+    assert [card.arch for card in cards if card.overlaps_launches] == [90]
 
 
 def test_ptx_is_kept_apart_from_machine_code(tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ from tests.backends.exl2.factories import chunk_of, error, scattered_batch, shap
 CPU = torch.device("cpu")
 TWIN = TorchOps(CPU, torch.float32)
 # heads, key-value heads and head size: Llama 3, Qwen2, Llama 2, a group beyond eight, odd sizes
-HEADS = [(8, 2, 128), (7, 1, 64), (2, 2, 64), (12, 1, 80), (2, 1, 256)]
+HEADS = [(8, 2, 128), (7, 1, 64), (2, 2, 64), (12, 1, 80), (2, 1, 256), (4, 2, 100)]
 
 
 def moved(tensor, device):
@@ -286,6 +286,21 @@ def test_each_familys_variant_of_attention_matches(launcher, variant):
         return replace(attention, **VARIANTS[variant](attention.keys.device))
 
     compare_attention(launcher, HEADS[0], [(40, 42), (10, 30)], None, True, change)
+
+
+@pytest.mark.parametrize(("head_dim", "turned", "interleaved"), [(80, 20, False), (24, 10, True)])
+def test_rope_may_turn_any_even_part_of_a_head(launcher, head_dim, turned, interleaved):
+    positions = torch.randint(500, (22, turned // 2), dtype=torch.int32)
+
+    def change(attention):
+        rotation = rotation_of(turned, attention.keys.device, interleaved=interleaved, gain=1.2)
+        return replace(attention, rotation=rotation, limit=3.0)
+
+    def images(device):
+        return BatchImages(rope_positions=positions.to(device))
+
+    ranges = [(40, 42), (10, 30)]
+    compare_attention(launcher, (3, 1, head_dim), ranges, None, True, change, images)
 
 
 def test_attention_matches_beyond_the_most_splits(launcher):
