@@ -221,7 +221,8 @@ def _check_caches_are_near(head: DraftHeadSpec, plan: Plan) -> None:
 
 
 def _weight_bytes(model: ModelSpec, device: torch.device) -> int:
-    """About how large the model's matrices are on the device, whichever kernel takes them."""
+    """About how large the model's matrices are on the device, with its fastest kernel."""
     kernel = TorchKernel(device, dtype_on(device))
     layers = (matrix for layer in model.weights.layers for matrix in layer.matrices)
-    return sum(map(kernel.size, (model.weights.head, *layers)))
+    matrices = model.weights.head, *layers
+    return sum(it.nbytes if it.is_quantised else kernel.size(it) for it in matrices)
