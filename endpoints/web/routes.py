@@ -1,8 +1,10 @@
 """Serves the web page. Its files hold no secret, so they need no key."""
 
+from hashlib import sha256
 from pathlib import Path
+from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Header, HTTPException, Request, Response
 
 from endpoints.admin.service import home
 
@@ -45,11 +47,15 @@ async def page(request: Request) -> Response:
 
 
 @router.get("/web/{name:path}")
-async def asset(name: str) -> Response:
+async def asset(name: str, if_none_match: Annotated[str, Header()] = "") -> Response:
+    """One of the page's files, or 304 if the browser has it already."""
     path = _FILES.get(name)
     if path is None or path.suffix not in _TYPES:
         raise HTTPException(404)
-    return _file(path)
+    response = _file(path)
+    # Not from its date, which an image or a package may fix for all its versions.
+    tag = response.headers["ETag"] = f'"{sha256(response.body).hexdigest()}"'
+    return Response(None, 304, _HEADERS | {"ETag": tag}) if tag in if_none_match else response
 
 
 def _file(path: Path) -> Response:

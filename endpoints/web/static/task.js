@@ -3,8 +3,11 @@
 import { clearProblems, showProblem } from "./problems.js";
 import { refresh } from "./status.js";
 
+const REPLACED = Symbol("replaced");
+
 export class Task {
   #controller = null;
+  #turn;
 
   /** While the work runs, the form's button and Escape within `escapeIn` stop it, if `canStop`. */
   constructor(form, onSubmit, { canStop = true, escapeIn = form } = {}) {
@@ -38,7 +41,16 @@ export class Task {
     this.#controller?.abort();
   }
 
-  /** `work` gets the signal that stops it. Returns "done", "stopped" or "failed". */
+  /** Calls `next` once the running one has been stopped and has returned. If one run starts so, all must. */
+  async inTurn(next) {
+    while (this.isRunning) {
+      this.#controller.abort(REPLACED);
+      await this.#turn;
+    }
+    return (this.#turn = next());
+  }
+
+  /** `work` gets the signal that stops it. Returns "done", "stopped", "replaced" or "failed". */
   async run(work) {
     const { signal } = (this.#controller = new AbortController());
     const label = this.button.textContent;
@@ -51,7 +63,7 @@ export class Task {
       await work(signal);
       return "done";
     } catch (error) {
-      if (signal.aborted) return "stopped";
+      if (signal.aborted) return signal.reason === REPLACED ? "replaced" : "stopped";
       showProblem(this.problem, error);
       if (error.status === 401) refresh(); // which asks for a key, if this one has gone
       return "failed";

@@ -131,6 +131,30 @@ def test_every_change_to_a_message_is_a_version(visit):
     expect(page.locator(".versions:visible")).to_have_text(["1/2", "3/3"])
 
 
+def test_a_change_stops_the_reply_that_is_being_written(visit, server):
+    def edit(text, verb):
+        button(field(page, "You").first, "Edit").click()
+        field(page, "Edited message").fill(text)
+        button(page, verb).click()
+
+    page = visit()
+    page.route("**/chat/completions", lambda route: None, times=1)  # its first word never comes
+    say(page, "My name is Ada.")
+    edit("My name is Jun.", "Save and send")
+    expect(shown(page)).to_have_text(["My name is Jun.", "Nice to meet you, Jun."])
+    expect(field(page, "Message")).to_have_value("")
+    edit("My name is Jun.", "Save")  # as it was, so there is no new version
+    expect(page.locator(".versions:visible")).to_have_text("2/2")
+
+    amend_chats(page, ban_eos_token=True, max_tokens=10**6)
+    say(page, "Count to 99.")
+    expect(shown(page).last).to_contain_text("1, 2, 3")
+    edit("Hello", "Save")
+    expect(shown(page)).to_contain_text(["Hello", "Jun.", "Count to 99.", "1, 2, 3"])
+    expect(last_reply(page)).to_contain_text("stopped")
+    wait_until(server.is_idle)
+
+
 def test_a_reply_shows_its_probabilities_and_branches(visit):
     page = visit()
     field(page, "Temperature").fill("0")
@@ -234,8 +258,10 @@ def test_two_tabs_lose_nothing_of_each_others(visit, server):
     button(two, "Save and send").click()
     expect(shown(two).last).to_have_text("Nice to meet you, Jun.")
     button(one, "New chat").click()  # its reply goes on
+    expect(one.locator("#chat-form")).to_contain_text("being written in another chat")
     held[0].continue_()
     expect(button(one, "Send")).to_be_visible()
+    expect(one.locator("#chat-form")).not_to_contain_text("another chat")
     titles(one).click()
     for page in one, two:
         expect(titles(page)).to_have_text(["Renamed"])
@@ -247,6 +273,14 @@ def test_two_tabs_lose_nothing_of_each_others(visit, server):
     confirm(two)
     expect(shown(one)).to_have_count(0)
     wait_until(server.is_idle)
+
+    field(one, "Top P").fill("0.9")
+    field(two, "Min P").fill("0.1")
+    view(one, "Text")
+    field(one, "Text to continue").fill("A story")
+    three = visit(beside=one)
+    for label, value in {"Top P": "0.9", "Min P": "0.1", "Text to continue": "A story"}.items():
+        expect(field(three, label)).to_have_value(value)
 
 
 def test_full_storage_is_reported_and_the_chat_is_saved_once_there_is_room(visit, server):
@@ -302,6 +336,7 @@ def test_markdown_is_rendered_and_nothing_in_it_runs_or_is_fetched(visit, server
         expect(rich.locator(selector)).to_have_text(texts)
     expect(rich).to_contain_text("& a link.It costs $5, or $6 with $HOME/$USER, but")
     expect(rich.locator("[id], math [href]")).to_have_count(0)
+    expect(rich.locator("p > code")).to_have_css("unicode-bidi", "isolate")
     button(rich, "Copy code").click()
     assert page.evaluate("navigator.clipboard.readText()") == 'def f(): return "<i>"'
 

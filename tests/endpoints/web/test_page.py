@@ -15,8 +15,10 @@ from tests.endpoints.web.browser import (
     PHONE,
     amend_chats,
     button,
+    chat_file,
     enter_key,
     field,
+    import_chats,
     last_reply,
     problem,
     reload,
@@ -51,6 +53,13 @@ def test_it_asks_for_a_key_and_keeps_it_only_as_long_as_told(visit):
     button(page, "Forget it").click()
     expect(page.locator("#serving")).to_have_text("No key")
     assert "marker" not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+
+
+def test_a_file_that_the_browser_has_is_not_sent_again(server):
+    with http_client(server, API_KEY) as http:
+        held = {"If-None-Match": f"W/{http.get('/web/main.js').headers['etag']}"}  # as via a proxy
+        same, other = (http.get(f"/web/{name}.js", headers=held) for name in ("main", "api"))
+    assert (same.status_code, same.content, other.status_code) == (304, b"", 200)
 
 
 def test_a_chat_by_keyboard_under_a_prefix(visit):
@@ -189,6 +198,18 @@ def test_a_full_chat_goes_on_and_the_reader_keeps_control(visit, server):
     wait_until(server.is_idle)
 
 
+def test_old_turns_make_room_for_a_reply_that_outgrows_the_context(visit):
+    page = visit()
+    amend_chats(page, regex_pattern="(1\n){100}", reasoning_budget=0, generate_window=1)
+    import_chats(page, chat_file(["Count to 9.", "1, 2"] * 44))
+    page.locator("#chats .title").click()
+    expect(field(page, "Reply")).to_have_count(44)
+    say(page, "Count to 99.")
+    expect(field(page, "Reply")).to_have_count(45)
+    assert words(page).count("1") == 100
+    expect(last_reply(page)).to_contain_text(re.compile("old turns left out to fit the context$"))
+
+
 def test_tokens_show_their_probabilities_and_branch(visit):
     page = visit()
     prompt = "<|im_start|>user\nPick a colour.<|im_end|>\n<|im_start|>assistant\n"
@@ -221,7 +242,8 @@ def test_tokens_show_their_probabilities_and_branch(visit):
     button(page, "Retry").click()
     expect(box).to_have_value(re.compile("assistant\ngreen"))
 
-    trunk, red, green = (page.locator("#tree button").nth(place) for place in range(3))
+    trunk, red, green, typed = (page.locator("#tree button").nth(place) for place in range(4))
+    expect(typed).to_have_text("Something else")
     expect(trunk).to_contain_text("Pick a colour.")
     expect(green).to_have_attribute("aria-current", "true")
     red.press("Enter")
@@ -229,6 +251,11 @@ def test_tokens_show_their_probabilities_and_branch(visit):
     expect(chosen).to_have_text("red")
     expect(red).to_be_focused()
     expect(green).not_to_have_attribute("aria-current", "true")
+    reload(page)
+    expect(red).to_have_attribute("aria-current", "true")
+    green.click()
+    expect(page.get_by_role("listbox")).to_contain_text(re.compile("assistant\ngreen"))
+    expect(box).to_have_value(shown)
 
     repeat = prompt.replace("Pick a colour.", "Repeat: 世界 🙂")
     box.fill(repeat)

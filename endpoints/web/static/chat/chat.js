@@ -1,4 +1,5 @@
 // What can be done to a conversation. Only Delete loses anything: all else makes a new version.
+// A change first stops the reply that is being written, which keeps its words.
 
 import { confirmed } from "../confirm.js";
 import { byId } from "../dom.js";
@@ -13,6 +14,7 @@ import { isSpecial } from "./probabilities.js";
 import { tokensOf, writeReply } from "./reply.js";
 
 const SAVE_EVERY_MS = 3000; // while a reply is written, in case the tab is closed
+const ELSEWHERE = "A reply is being written in another chat.";
 
 const [form, input] = ["chat-form", "message"].map(byId);
 const task = new Task(form, send, { escapeIn: document });
@@ -25,10 +27,9 @@ const focusForm = () => (matchMedia("(pointer: coarse)").matches ? task.button :
 
 /**
  * Writes a reply under the message with the id `parent`, going on from `tokens`. If the model adds
- * nothing, the conversation stays as it was, and this returns false.
+ * nothing, the conversation stays as it was. Returns whether that happened, and no change follows.
  */
-async function answer(parent, { tokens = [], reasoning = "", isBranch = false } = {}) {
-  if (task.isRunning) return false;
+async function write(parent, { tokens = [], reasoning = "", isBranch = false } = {}) {
   const [conversation, wasLast] = [current, current.path().at(-1)];
   const content = tokens.map(({ text }) => text).join("");
   const reply = conversation.add(parent, { role: "assistant", content, reasoning, note: "unfinished" });
@@ -41,16 +42,26 @@ async function answer(parent, { tokens = [], reasoning = "", isBranch = false } 
   const saver = setInterval(save, SAVE_EVERY_MS);
   const outcome = await task.run((signal) => writeReply(conversation.before(reply), reply, tokens, signal, () => log.grow(reply)));
   clearInterval(saver);
-  [writing, conversation.isBusy] = [null, false];
+  [writing, conversation.isBusy, task.note.textContent] = [null, false, ""];
 
   const isKept = hasGrown() || (outcome === "done" && (isBranch || !content));
   if (!isKept) {
+    const isShown = conversation.path().includes(reply);
     conversation.remove(reply);
-    conversation.choose(wasLast);
+    if (isShown) conversation.choose(wasLast);
     if (outcome === "done") task.note.textContent = "The model had nothing to add.";
   }
   save().then(catchUp);
-  return isKept;
+  return !isKept && outcome !== "replaced";
+}
+
+const answer = (parent, start) => task.inTurn(() => write(parent, start));
+
+/** Calls `make` once no reply is being written, stores what it did, and returns its result. */
+async function change(make) {
+  const made = await task.inTurn(make);
+  commit(current);
+  return made;
 }
 
 async function send() {
@@ -58,7 +69,8 @@ async function send() {
   if (!draft) return;
   const conversation = current;
   const question = conversation.add(conversation.path().at(-1)?.id ?? null, { role: "user", ...draft });
-  if (await answer(question.id)) return;
+  const cameToNothing = await answer(question.id);
+  if (!cameToNothing) return;
   conversation.remove(question);
   commit(conversation);
   restoreDraft(draft);
@@ -85,17 +97,14 @@ async function branch(reply, tokens) {
   const endsReply = await isSpecial(tokens.at(-1).text).catch(() => false); // then the request will say why
   if (!endsReply) return answer(reply.parent, { tokens, reasoning: reply.reasoning, isBranch: true });
   const content = tokens.slice(0, -1).map(({ text }) => text).join("");
-  current.add(reply.parent, { role: "assistant", content, reasoning: reply.reasoning, note: "ended early" });
-  commit(current);
+  await change(() => current.add(reply.parent, { role: "assistant", content, reasoning: reply.reasoning, note: "ended early" }));
 }
 
-function edit(message, { content, files }, wantsAnswer) {
+async function edit(message, { content, files }, wantsAnswer) {
   const { role, reasoning, parent } = message;
   const fields = role === "user" ? { role, content, files } : { role, content, reasoning, note: "edited" };
-  if (wantsAnswer && !task.isRunning) return answerAgain(current.add(parent, fields));
-  if (task.isRunning) current.add(parent, fields); // a reply cannot be copied while it grows
-  else current.amend(message, fields);
-  commit(current);
+  if (wantsAnswer) return answerAgain(await change(() => current.add(parent, fields)));
+  await change(() => current.amend(message, fields));
   log.focus(current.versionsOf(message).at(-1), "edit");
 }
 
@@ -112,15 +121,14 @@ async function remove(message) {
   const later = current.removedWith(message).length - 1;
   const question = later ? `Delete this version, and the ${later === 1 ? "message" : `${later} messages`} after it?` : "Delete this message?";
   if (!(await confirmed(question, clipped(message.content, 160)))) return;
-  current.remove(message);
-  commit(current);
+  await change(() => current.remove(message));
   focusForm();
 }
 
 onShown(() => {
   if (current.id !== shownId) {
     clearProblems(form);
-    task.note.textContent = "";
+    task.note.textContent = writing && !current.isBusy ? ELSEWHERE : "";
   }
   shownId = current.id;
   log.show(current, writing);

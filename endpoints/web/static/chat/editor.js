@@ -5,12 +5,18 @@ import { fileItems } from "./attachments.js";
 import { isSendKey } from "./composer.js";
 
 /** `onEnd` gets the edited `content` and `files`, or null, and whether an answer to them is wanted. */
-export function editor({ role, content, files = [] }, onEnd) {
+export function editor({ role, content, files: attached = [] }, onEnd) {
+  let files = attached;
   const isUsers = role === "user";
   const box = element("textarea", { value: content, dir: "auto", ariaLabel: "Edited message", rows: 4 });
   const list = element("ul", { className: "files" });
   const button = (label, className, onclick) => element("button", { type: "button", className, onclick }, label);
-  const end = (wantsAnswer) => (box.value.trim() || files.length) && onEnd({ content: box.value, files }, wantsAnswer);
+
+  function end(wantsAnswer) {
+    const isSame = box.value === content && files.length === attached.length;
+    if (isSame && !wantsAnswer) onEnd(null);
+    else if (box.value.trim() || files.length) onEnd({ content: box.value, files }, wantsAnswer);
+  }
 
   function showFiles(removed) {
     files = files.filter((file) => file !== removed);

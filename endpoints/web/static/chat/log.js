@@ -26,8 +26,9 @@ export class Log {
       return [message, view];
     });
     this.#views = new Map(views.map(([{ id }, view]) => [id, view]));
+    const isLocked = Boolean(writing) && !conversation.isBusy;
     followingEnd(scroller, () => {
-      for (const [message, view] of views) view.show(message, { isLocked: Boolean(writing), isWriting: message === writing });
+      for (const [message, view] of views) view.show(message, { isLocked, isWriting: message === writing });
       setChildren(log, views.map(([, view]) => view.element));
     });
     if (isOther) this.showEnd();

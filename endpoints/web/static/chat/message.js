@@ -43,7 +43,7 @@ export class MessageView {
     this.element = element("article", { className: role, ariaLabel: role === "user" ? "You" : "Reply" });
   }
 
-  /** `isLocked` is for while any reply is being written, and `isWriting` for that reply. */
+  /** `isLocked` is for while another chat's reply is being written, and `isWriting` for such a reply itself. */
   show(message, { isLocked, isWriting }) {
     this.#message = message;
     const versions = this.#conversation.versionsOf(message);
@@ -58,7 +58,6 @@ export class MessageView {
     this.element.ariaBusy = isWriting ? "true" : null;
     if (this.markdown) {
       Object.assign(this.toggle, { hidden: !message.tokens, disabled: isLocked });
-      if (isLocked) this.#closeTokens(); // no alternative could be chosen
       this.showWords();
     }
     this.#arrange();
@@ -89,15 +88,10 @@ export class MessageView {
     this.#editor.querySelector("textarea").focus();
   }
 
-  #closeTokens() {
-    this.#tokens?.clear();
-    this.#tokens = null;
-  }
-
   async #toggleTokens() {
     const onBranch = (tokens) => this.#actions.branch(this.#message, tokens);
-    if (this.#tokens) this.#closeTokens();
-    else this.#tokens = await probabilitiesOf(this.#message, this.#conversation.before(this.#message), onBranch);
+    this.#tokens?.clear();
+    this.#tokens = this.#tokens ? null : await probabilitiesOf(this.#message, this.#conversation.before(this.#message), onBranch);
     this.#arrange();
     this.#tokens?.focus();
     this.element.scrollIntoView({ block: "nearest" });

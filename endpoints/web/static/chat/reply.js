@@ -3,6 +3,8 @@
 import { byId } from "../dom.js";
 import { number, tokenCount, usageLine } from "../format.js";
 import { generate } from "../generate.js";
+import { samplerFields } from "../panel/samplers.js";
+import { speakingModel } from "../panel/speaker.js";
 import { forDevice } from "../stored.js";
 import { ALTERNATIVES } from "../tokens/alternatives.js";
 import { promptFields } from "./prompt.js";
@@ -16,13 +18,14 @@ function tokenOf({ token: text, bytes, logprob, top_logprobs: top }) {
 }
 
 function usageNotes(usage, waitMs) {
-  const { cached_tokens: cached, dropped_tokens: dropped } = usage.prompt_tokens_details;
-  return [
-    usageLine(usage),
-    waitMs && `waited ${number(waitMs / 1000, 2)}\u00a0s`,
-    cached && `${tokenCount(cached)} cached`,
-    dropped && `old turns left out to fit the context (${tokenCount(dropped)})`,
-  ];
+  const cached = usage.prompt_tokens_details.cached_tokens;
+  return [usageLine(usage), waitMs && `waited ${number(waitMs / 1000, 2)}\u00a0s`, cached && `${tokenCount(cached)} cached`];
+}
+
+/** The server counts what it `dropped` before the reply began, but not what went once that `hasRolled`. */
+function cutNote(history, dropped, hasRolled) {
+  const lost = `${history.length > 1 ? "old turns" : "the chat's start"} left out to fit the context`;
+  return hasRolled ? lost : dropped && `${lost} (${tokenCount(dropped)})`;
 }
 
 /** A message's tokens. Words without any, as after an edit, are one token with no probability. */
@@ -35,7 +38,10 @@ export async function tokensOf({ tokens, content }) {
  * come. However this ends, the reply has its note.
  */
 export async function writeReply(history, reply, tokens, signal, onGrowth) {
-  const fields = { ...promptFields(history, reply), ...(keepsTokens.checked && SCORING) };
+  const length = speakingModel()?.max_seq_len;
+  // Without a limit, a full context would end the reply. With one, old turns make room for it.
+  const limit = { max_tokens: samplerFields().max_tokens ?? length };
+  const fields = { ...promptFields(history, reply), ...limit, ...(keepsTokens.checked && SCORING) };
   const [sentAt, notes] = [performance.now(), []];
   let speaker, waitMs;
 
@@ -53,8 +59,9 @@ export async function writeReply(history, reply, tokens, signal, onGrowth) {
 
   try {
     const usage = await generate("v1/chat/completions", fields, signal, take);
-    notes.push(...usageNotes(usage, waitMs));
-    reply.context = usage.total_tokens - usage.prompt_tokens_details.dropped_tokens;
+    const dropped = usage.prompt_tokens_details.dropped_tokens;
+    reply.context = usage.total_tokens - dropped;
+    notes.push(...usageNotes(usage, waitMs), cutNote(history, dropped, reply.context > length));
   } catch (error) {
     notes.push(signal.aborted ? "stopped" : "failed");
     throw error;

@@ -28,6 +28,7 @@ function facts(model) {
   return Object.entries({
     Architecture: model.architecture.replace(/For(CausalLM|ConditionalGeneration)$/, ""),
     Weights: bytes(model.weight_bytes),
+    ...(model.offloaded_bytes && { "Weights in RAM": bytes(model.offloaded_bytes) }),
     Context: `${number(model.max_seq_len)} tokens`,
     Cache: `${number(model.cache_size)} in ${model.cache_mode}`,
     Device: model.device,

@@ -48,7 +48,7 @@ function control(sampler) {
   for (const [input, other] of [[box, slider], [slider, box]]) {
     input.addEventListener("input", () => {
       chosen[field] = input.value === "" ? null : input.valueAsNumber;
-      forDevice.set("samplers", chosen);
+      forDevice.set("samplers", { ...forDevice.get("samplers"), [field]: chosen[field] }); // another tab's stay
       show(other);
     });
   }

@@ -6,28 +6,20 @@ import { byId, showEnd } from "../dom.js";
 import { usageLine } from "../format.js";
 import { generate } from "../generate.js";
 import { speakerField } from "../panel/speaker.js";
-import { forTab } from "../stored.js";
+import { forDevice, forTab } from "../stored.js";
 import { Task } from "../task.js";
 import { ALTERNATIVES, FINISHING } from "../tokens/alternatives.js";
 import { TokenView } from "../tokens/tokens.js";
 import { Tree } from "./tree.js";
 
 const [form, input, note] = ["text-form", "prompt", "text-usage"].map(byId);
-const task = new Task(form, () => inTurn(() => complete(input.value)), { escapeIn: document });
+const task = new Task(form, () => task.inTurn(() => complete(input.value)), { escapeIn: document });
 const view = new TokenView({ finish, onBranch });
-const tree = new Tree((run) => inTurn(() => restore(run)));
-let running;
-let shown; // a run: the `text` and `branch` asked for, and the `parts`, `whole` text and `note` that came
-
-/** Stops what is running first. */
-async function inTurn(work) {
-  task.stop();
-  await running;
-  running = work();
-}
+const tree = new Tree((branch) => task.inTurn(() => restore(branch)));
+let shown; // a run: the `text` and `branch` asked for, and the `parts` and `note` that came
 
 function onBranch(earlier, chosen) {
-  inTurn(() => complete(earlier.map(({ text }) => text).join(""), chosen.text));
+  task.inTurn(() => complete(earlier.map(({ text }) => text).join(""), chosen.text));
 }
 
 async function finish(prompt, pattern, signal) {
@@ -45,25 +37,34 @@ function showParts({ text }, parts) {
   view.add(parts, ({ offset }) => offset >= start);
 }
 
-function showResult(run) {
-  note.textContent = run.note;
-  forTab.set("text", (input.value = run.whole));
-  showEnd(input);
+/** Each tab has a text of its own, and a new tab starts with the one that was changed last. */
+function storeText() {
+  for (const store of [forTab, forDevice]) store.set("text", input.value);
 }
 
-function restore(run) {
+/** What the user has typed over the box's last text becomes a branch, so it is not lost. */
+function showText(text) {
+  tree.keep(input.value);
+  input.value = text;
+  storeText();
+  showEnd(input);
+  tree.mark(text);
+}
+
+async function restore({ text, run }) {
+  showText(text);
+  if (!run) return complete(text, "", 0);
   shown = run;
   view.clear();
   showParts(run, run.parts);
-  showResult(run);
-  tree.mark(run);
+  note.textContent = run.note;
 }
 
-async function complete(text, branch = "") {
+async function complete(text, branch = "", count = byId("new-tokens").valueAsNumber || 0) {
   const run = { text, branch, parts: [], note: "" };
   const fields = {
     prompt: text + branch,
-    max_tokens: byId("new-tokens").valueAsNumber || 0,
+    max_tokens: count,
     echo: true,
     logprobs: ALTERNATIVES,
     logprobs_mode: "raw",
@@ -90,17 +91,19 @@ async function complete(text, branch = "") {
   });
   input.readOnly = false;
   if (shown !== run) return;
-  if (outcome === "stopped") run.note = "Stopped.";
+  if (outcome === "stopped" || outcome === "replaced") run.note = "Stopped.";
+  note.textContent = run.note;
   // The echo may have been cut short, so the prompt is not taken from it.
-  run.whole = fields.prompt + view.text().slice(fields.prompt.length, written);
-  showResult(run);
-  tree.add(run);
+  const whole = fields.prompt + view.text().slice(fields.prompt.length, written);
+  tree.add(whole, run);
+  showText(whole);
 }
 
 byId("scored").prepend(view.element);
-byId("retry").addEventListener("click", () => inTurn(() => complete(shown.text, shown.branch)));
-input.value = forTab.get("text") ?? "";
-input.addEventListener("input", () => forTab.set("text", input.value));
+byId("retry").addEventListener("click", () => task.inTurn(() => complete(shown.text, shown.branch)));
+input.value = forTab.get("text") ?? forDevice.get("text") ?? "";
+tree.mark(input.value);
+input.addEventListener("input", storeText);
 input.addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
 });

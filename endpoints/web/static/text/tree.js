@@ -2,35 +2,46 @@
 
 import { byId, element } from "../dom.js";
 import { abridged } from "../format.js";
+import { forTab } from "../stored.js";
 
 const LONGEST_LABEL = 90;
 
 const [card, root] = ["tree-card", "tree"].map(byId);
 const segmenter = new Intl.Segmenter(undefined, { granularity: "word" });
 
-export class Tree {
-  #branches = []; // oldest first: a run, and its `words`
-  #shown = null;
+const branchOf = (text, run) => ({ text, run, words: Array.from(segmenter.segment(text), ({ segment }) => segment) });
 
-  /** `onChoose` gets the newest run that passes through the chosen node. */
+export class Tree {
+  // Oldest first. Only the texts outlast a reload: the runs that scored them would fill the storage.
+  #branches = (forTab.get("branches") ?? []).map((text) => branchOf(text));
+  #shown;
+
+  /** `onChoose` gets the newest `text` that passes through the chosen node, and its `run` if it has one. */
   constructor(onChoose) {
     this.onChoose = onChoose;
     byId("clear-tree").addEventListener("click", () => {
-      this.#branches = this.#branches.filter(({ run }) => run === this.#shown);
-      this.#draw();
-      byId("retry").focus(); // this button is about to go
+      this.#branches = this.#branches.filter(({ text }) => text === this.#shown);
+      this.mark(this.#shown);
+      byId("text-form").querySelector("[type=submit]").focus(); // this button is about to go
     });
   }
 
-  /** A run has its `whole` text. It replaces those that it only goes on from. */
-  add(run) {
-    const words = Array.from(segmenter.segment(run.whole), ({ segment }) => segment);
-    this.#branches = [...this.#branches.filter((other) => !run.whole.startsWith(other.run.whole)), { run, words }];
-    this.mark(run);
+  /** It replaces the texts that it only goes on from. One that is here already keeps its place. */
+  add(text, run) {
+    const same = this.#branches.find((other) => other.text === text);
+    if (same) same.run = run;
+    else this.#branches = [...this.#branches.filter((other) => !text.startsWith(other.text)), branchOf(text, run)];
   }
 
-  mark(run) {
-    this.#shown = run;
+  /** Adds a text that no run has scored, unless a branch holds all of it. */
+  keep(text) {
+    if (text && !this.#branches.some((other) => other.text.startsWith(text))) this.#branches.push(branchOf(text));
+  }
+
+  /** Shows and stores the tree, with this text as the current one. */
+  mark(text) {
+    this.#shown = text;
+    forTab.set("branches", this.#branches.map((branch) => branch.text));
     this.#draw();
   }
 
@@ -48,8 +59,8 @@ export class Tree {
       let end = start;
       while (end < words.length && group.every((other) => other.words[end] === words[end])) end++;
       const label = abridged(words.slice(start, end).join("").replaceAll("\n", " ↵ "), LONGEST_LABEL);
-      const isOnPath = group.some(({ run }) => run === this.#shown);
-      const onclick = () => this.onChoose(group.at(-1).run);
+      const isOnPath = group.some(({ text }) => text === this.#shown);
+      const onclick = () => this.onChoose(group.at(-1));
       const button = element("button", { dir: "auto", ariaCurrent: isOnPath ? "true" : null, onclick }, label || "(ends here)");
       return element("li", {}, button, group.length > 1 ? element("ul", {}, ...this.#nodes(group, end)) : "");
     });
