@@ -33,9 +33,12 @@ GREETING = "Hello! How can I help you today?"
 RICH = r"""# Title
 Some **bold**, ~~struck~~ and `<b>` &amp; a [link](https://example.com/a).
 It costs $5, or $6 with $HOME/$USER, but $x_1 * y_1$ and \(z\).
+So is $ u + v $, unlike a\[0\], 5 $ or 6 $ each, and $ 7 or $ 8. **注意。**这是
+
+\begin{align} p &= q \end{align}
 
 3. three
-   - nested
+   - [x] nested
 4. four
 
 | Left | Right |
@@ -326,15 +329,16 @@ def test_markdown_is_rendered_and_nothing_in_it_runs_or_is_fetched(visit, server
     titles(page).click()
     rich, plain = page.locator(".markdown").first, page.locator(".markdown").last
     for selector, texts in {
-        "h2, strong, s, p > code": ["Title", "bold", "struck", "<b>"],
+        "h2, strong, s, p > code": ["Title", "bold", "struck", "<b>", "注意。"],
         "a[href='https://example.com/a'][rel=noreferrer]": ["link"],
-        "ol[start='3'] ul li": ["nested"],
+        "ol[start='3'] ul li": ["☑ nested"],
         "td:has(br), td.right": ["ab", "1"],
-        "math": ["x1∗y1", "z", "a+12", "ex"],  # noqa: RUF001
+        "math": ["x1∗y1", "z", "u+v", "p=q", "a+12", "ex"],  # noqa: RUF001
         ".hl-keyword, .hl-string": ["def", "return", '"<i>"'],
     }.items():
         expect(rich.locator(selector)).to_have_text(texts)
     expect(rich).to_contain_text("& a link.It costs $5, or $6 with $HOME/$USER, but")
+    expect(rich).to_contain_text("unlike a[0], 5 $ or 6 $ each, and $ 7 or $ 8.")
     expect(rich.locator("[id], math [href]")).to_have_count(0)
     expect(rich.locator("p > code")).to_have_css("unicode-bidi", "isolate")
     button(rich, "Copy code").click()

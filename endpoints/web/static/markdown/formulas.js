@@ -1,16 +1,30 @@
-// TeX between $…$, \(…\), $$…$$ or \[…\], as MathML. index.html loads Temml, which is no module.
+// TeX between $…$, \(…\), $$…$$ or \[…\], or in an environment such as align, as MathML.
+// index.html loads Temml, which is no module.
 
 import { element } from "../dom.js";
 
-const DISPLAYED = /\$\$([^]{1,5000}?)\$\$|\\\[([^]{1,5000}?)\\\]/y;
-// Prices and shell variables are not formulas: no space inside a dollar, and no word after the last.
-const INLINE = /\\\(([^]{1,1000}?)\\\)|\$(?!\s)((?:\\.|[^$\\`\n]){1,1000})(?<!\s)\$(?!\w)/y;
+// The first group of each pattern is the TeX.
+const DISPLAYED = [
+  /\$\$([^]{1,5000}?)\$\$/y,
+  /\\\[(?!\w+\\\])([^]{1,5000}?)\\\]/y, // a\[0\] has escaped brackets
+  /(\\begin\{((?:align|equation|gather)\*?)\}[^]{1,5000}?\\end\{\2\})/y,
+];
+// Prices and shell variables are not formulas: no word follows the last dollar, and a space is
+// inside neither of them, or inside both with no amount beside them.
+const INLINE = [
+  /\\\(([^]{1,1000}?)\\\)/y,
+  /\$(?!\s)((?:\\.|[^$\\`\n]){1,1000})(?<!\s)\$(?!\w)/y,
+  /(?<!\d ?)\$ ((?:\\.|[^$\\`\n]){1,1000}) \$(?!\w| \d)/y,
+];
 const LARGEST_SIZE = [20, 200]; // of a rule or a space, in em and in points
 
-function matchAt(pattern, text, place) {
-  pattern.lastIndex = place;
-  const match = pattern.exec(text);
-  return match && { tex: match[1] ?? match[2], end: pattern.lastIndex, isDisplayed: pattern === DISPLAYED };
+function matchAt(patterns, text, place) {
+  for (const pattern of patterns) {
+    pattern.lastIndex = place;
+    const match = pattern.exec(text);
+    if (match) return { tex: match[1], end: pattern.lastIndex, isDisplayed: patterns === DISPLAYED };
+  }
+  return null;
 }
 
 function push(state, { tex, isDisplayed }, map = null) {
@@ -33,8 +47,8 @@ function blockRule(state, first, limit, isSilent) {
   if (end > limit || state.src.slice(found.end, state.eMarks[end - 1]).trim()) return false;
   if (isSilent) return true;
   // From the lines, which lack the marks of a quotation around them.
-  const tex = state.getLines(first, end, state.blkIndent, false).trim().slice(2, -2);
-  push(state, { ...found, tex }, [first, end]);
+  const lines = state.getLines(first, end, state.blkIndent, false).trim();
+  push(state, matchAt(DISPLAYED, lines, 0) ?? found, [first, end]);
   state.line = end;
   return true;
 }

@@ -5,19 +5,10 @@ import { element, setChildren } from "../dom.js";
 import MarkdownIt from "../vendor/markdown-it/markdown-it.esm.min.mjs";
 import { codeBlock } from "./code.js";
 import { formula, formulaSyntax } from "./formulas.js";
+import { modelsHabits } from "./habits.js";
 
-const parser = new MarkdownIt({ html: false, linkify: true, breaks: true }).use(formulaSyntax);
+const parser = new MarkdownIt({ html: false, linkify: true, breaks: true }).use(formulaSyntax).use(modelsHabits);
 parser.validateLink = (address) => /^(https?:\/\/|mailto:)/i.test(address);
-parser.inline.ruler.push("br", lineBreak);
-
-/** The one tag that counts, since a table's cell has no other way to break a line. */
-function lineBreak(state, isSilent) {
-  const [tag] = state.src.slice(state.pos, state.posMax).match(/^<br ?\/?>/) ?? [];
-  if (!tag) return false;
-  if (!isSilent) state.push("hardbreak", "br", 0);
-  state.pos += tag.length;
-  return true;
-}
 
 const link = (href, ...children) => element("a", { href, target: "_blank", rel: "noreferrer" }, ...children);
 
