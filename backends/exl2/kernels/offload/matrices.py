@@ -53,7 +53,7 @@ class OffloadKernel(MatrixKernel):
         return HostArena(self._compiler, [*self._matrices.values()], self._allocate)
 
     def _allocate(self, size: int) -> Tensor:
-        """Pinned if it is streamed, which makes that several times as fast."""
+        """Pinned if it can be, which makes streaming several times as fast."""
         if self._launcher:
             try:
                 return self._launcher.host_tensor(torch.Size([size]), torch.uint8)
@@ -106,7 +106,8 @@ class OffloadKernel(MatrixKernel):
         if not self._stream:
             return ExpertMlps([], mix, sys.maxsize)
         each = [Projection(partial(_streamed_mlp, self._stream, it, activation)) for it in packed]
-        return ExpertMlps(each, mix, _MOST_EXPERT_ROWS * choice.count // choice.per_token)
+        most_tokens = _MOST_EXPERT_ROWS * choice.count // choice.per_token
+        return ExpertMlps(each, mix, max(most_tokens, MOST_HOST_ROWS))  # a graph cannot stream
 
 
 def _streamed_mlp(

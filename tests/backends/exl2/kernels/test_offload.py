@@ -67,6 +67,10 @@ def test_experts_give_the_same_on_the_cpu_and_streamed(launcher):
     mlps = [MlpWeights(*(exl2_matrix([(4, a)], b) for a, b in shapes)) for _ in range(4)]
     kernel = offloading(launcher, *(matrix for mlp in mlps for matrix in mlp))
     ours = kernel.experts(mlps, Activation.SILU, experts)
+    assert (
+        kernel.experts(mlps[:2], Activation.SILU, Experts(2, 2, 32, True)).most_tokens
+        == MOST_HOST_ROWS
+    )
     twins = [TWIN.gated_mlp(*mlp, Activation.SILU).apply for mlp in mlps]
     on_cpu = CpuKernel(host_compiler()).experts(mlps, Activation.SILU, experts).mix
     for tokens in 1, 150:
