@@ -112,6 +112,9 @@ class Detokenizer:
         """Adds a sampled token, and returns those that are now certain to be part of the reply, or
         a Rewind if it completed a banned string."""
         token = Token(token_id, *self._stream.push(token_id), score)
+        if not (self._reach or self._held or self._stream.pending):  # nothing to seek or wait for
+            self._begun = True
+            return [token]
         self._held.append(token)
         self._breaks.append(not self._stream.pending)
         text, new = self._text(len(self._held)), len(token.text)

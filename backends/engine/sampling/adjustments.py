@@ -76,7 +76,7 @@ def _upload_changes(
 
 def bias(logits: Tensor, rows: Sequence[Row], classes: TokenClasses) -> None:
     """Applies the logit bias, the DRY penalty and the token bans."""
-    biases, repeats, bans = {}, {}, {}
+    biases, repeats, banned = {}, {}, array("i")
     for index, row in enumerate(rows):
         settings = row.settings
         if settings.logit_bias:
@@ -85,19 +85,21 @@ def bias(logits: Tensor, rows: Sequence[Row], classes: TokenClasses) -> None:
             breakers = classes.dry_breakers(settings.dry_sequence_breakers)
             if penalties := dry_penalties(row, breakers):
                 repeats[index] = LogitBias.of({token: -p for token, p in penalties.items()})
-        if row.banned:
-            banned = _ids(row.banned)
-            bans[index] = LogitBias(banned, np.full(len(banned), -math.inf, np.float32))
+        banned.extend(row.banned)  # one array for all rows, since most ban only the end
     # One after another: a GPU adds two amounts for the same logit in no fixed order.
-    for changes in filter(None, (biases, repeats, bans)):
-        _add(logits, changes)
+    for changes in filter(None, (biases, repeats)):
+        counts = {index: len(own.tokens) for index, own in changes.items()}
+        _add(logits, counts, LogitBias(*map(np.concatenate, zip(*changes.values(), strict=True))))
+    if banned:
+        counts = {index: len(row.banned) for index, row in enumerate(rows)}
+        _add(logits, counts, LogitBias(_ids(banned), np.full(len(banned), -math.inf, np.float32)))
 
 
-def _add(logits: Tensor, biases: Mapping[int, LogitBias]) -> None:
-    """Adds each row's bias. It passes over ids that a draft model's logits lack."""
-    width = logits.shape[1]
-    tokens, amounts = map(np.concatenate, zip(*biases.values(), strict=True))
-    rows = np.repeat(list(biases), [len(each.tokens) for each in biases.values()])
+def _add(logits: Tensor, counts: Mapping[int, int], joined: LogitBias) -> None:
+    """Adds some rows' biases, which have those lengths and follow each other in `joined`. It
+    passes over ids that a draft model's logits lack."""
+    width, (tokens, amounts) = logits.shape[1], joined
+    rows = np.repeat(list(counts), list(counts.values()))
     known = tokens < width
     where, values = _upload_changes((rows * width + tokens)[known], amounts[known], logits.device)
     logits.view(-1).index_add_(0, where, values[0])

@@ -119,6 +119,7 @@ _STAGES = (
 )
 # The draw does these itself, without sorting, as it does a last temperature that is fixed.
 _DONE_BY_DRAW = (_greedy, _top_p, _min_p, _last_temperature)
+_NEED_SORTING = tuple(stage for stage in _STAGES if stage.apply not in _DONE_BY_DRAW)
 # A device's own kernel does these. shape.cu takes their settings in this order.
 _FUSED = (_greedy, _top_p, _top_a, _min_p, _at_least, _last_temperature, _xtc)
 
@@ -133,7 +134,7 @@ def needs_shaping(row: Row) -> bool:
         or settings.max_temp > settings.min_temp
         or settings.mirostat
         or settings.adaptive
-        or any(s.settings(row) != s.off for s in _STAGES if s.apply not in _DONE_BY_DRAW)
+        or any(settings_of(row) != off for _, settings_of, off in _NEED_SORTING)
     )
 
 
