@@ -119,7 +119,6 @@ def run_check(field: str, check: Callable[..., T], *arguments: object) -> T:
     """
     if _is_trusted.get():
         return check(*arguments)
-    outcome: T | Exception
     with time_limit(field) as allowance, _free_checker() as checker:
         try:
             outcome, seconds_used = checker.ask(allowance.left(), check, arguments)
@@ -149,11 +148,15 @@ class _Checker:
         )
         self.ask(_START_SECONDS, llguidance.get_version, ())  # so that no grammar pays for imports
 
-    def ask(self, seconds: float, check: Callable[..., object], arguments: object) -> Any:
+    def ask(
+        self, seconds: float, check: Callable[..., T], arguments: object
+    ) -> tuple[T | Exception, float]:
+        """The check's result or error, and the seconds that it took."""
         assert self.process.stdin and self.process.stdout
         pickle.dump((seconds, check, arguments), self.process.stdin)
         self.process.stdin.flush()
-        return pickle.load(self.process.stdout)
+        outcome, seconds_used = pickle.load(self.process.stdout)
+        return outcome, seconds_used
 
     def close(self) -> None:
         self.process.kill()
