@@ -76,7 +76,8 @@ def test_refusals_are_counted_and_logged_without_the_clients_words(cramped_serve
 def test_a_path_cannot_forge_a_line_of_the_log(server):
     with http_client(server, "wrong") as http:
         assert http.get("/web/a%0AERROR%1B").status_code == 404
-    assert " GET /web/a%0AERROR%1B\n" in server.log()
+        assert http.get("/v1/responses/a%0AERROR%1B").status_code == 401
+    assert " GET /v1/responses/a%0AERROR%1B\n" in server.log() and "\x1b" not in server.log()
 
 
 def test_only_the_pages_files_need_no_key(server):
