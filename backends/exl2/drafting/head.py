@@ -36,8 +36,8 @@ class StateInput:
             self._states = self._fixed
             self._fixed[: len(states)].copy_(states)
 
-    def clear(self) -> None:
-        self._states = self._fixed.zero_()
+    def write_zeros(self, rows: int) -> None:
+        self.write(self._fixed.new_zeros(rows, self._fixed.shape[1]))
 
     def read(self, rows: int) -> Tensor:
         """Float32 [rows, width]."""
@@ -114,7 +114,7 @@ class DraftHeadSpec(ABC):
     def shares_output_layer(self, main: ModelSpec) -> bool:
         return self.model.weights.head is main.weights.head
 
-    def build(self, host: Host, kernels: Kernels, graph_rows: int) -> DraftStage:
+    def build(self, host: Host, kernels: Kernels) -> DraftStage:
         """Moves it to the kernels' device, which is that of the model's last stage."""
         ops, width = kernels.ops, self.state_width(host.spec)
         layers = [self._layer(index, host, kernels) for index in range(self.model.shape.layers)]
@@ -126,7 +126,7 @@ class DraftHeadSpec(ABC):
             self.model.shape.residual_scale,
             on_leading_columns(self._output_layer(host, kernels), self.model.shape.hidden),
             wiring=self._wiring(host, kernels),
-            state_input=StateInput(graph_rows, width, ops.device),
+            state_input=StateInput(ops.graph_rows, width, ops.device),
         )
 
     @abstractmethod

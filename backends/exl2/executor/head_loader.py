@@ -25,7 +25,7 @@ def load_head(
     window_cache_size = info.window_cache_size if head.borrowed_layers else 0
     host = Host(planned.main.model, model.stages, info.cache_size, bool(window_cache_size))
     with on_device(kernels.ops.device):
-        stage = head.build(host, kernels, kernels.ops.graph_rows)
+        stage = head.build(host, kernels)
     needs = measure(head.model, kernels, planned.chunk_size, planned.batch_size)
     own = ModelInfo(
         architecture=head.model.shape.name,

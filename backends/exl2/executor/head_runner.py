@@ -40,7 +40,8 @@ class HeadRunner(ModelRunner):
 
     def shift(self, shift: Shift) -> None:
         if self.has_cache:
-            self._stage.state_input.clear()  # the model's states for the short seam are not kept
+            # The model's states for the short seam are not kept.
+            self._stage.state_input.write_zeros(shift.seam.size)
             super().shift(shift)
 
     def _read(

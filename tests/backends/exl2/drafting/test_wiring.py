@@ -145,5 +145,6 @@ def test_its_cache_moves_with_a_context_shift(pairs, monkeypatch):
     before, prompt = values.clone(), [*IDS[:20].tolist(), *IDS[52:210].tolist()]
     bench.run(GenerationRequest(prompt, HOT, 1, context_shift=True))
     (shift,) = shifts
+    assert not bench.failures
     assert shift.distance == 32 and before[shift.sources[0]].any()
     assert torch.equal(values[[*shift.targets]], before[[*shift.sources[: len(shift.targets)]]])
