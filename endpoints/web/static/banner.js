@@ -1,6 +1,7 @@
-// Says what is being served, and why nothing is.
+// Says which model answers, or why none does.
 
 import { byId, setText } from "./dom.js";
+import { speakerIn } from "./panel/speaker.js";
 import { onStatus } from "./status.js";
 
 function describe({ state, model, failure }) {
@@ -23,9 +24,10 @@ function describe({ state, model, failure }) {
 }
 
 onStatus((status) => {
-  const [title, notice = ""] = describe(status);
+  const speaker = speakerIn(status);
+  const [title, notice = ""] = describe(speaker);
   setText(byId("serving"), title);
-  byId("serving").dataset.state = status.state;
+  byId("serving").dataset.state = speaker.state;
   byId("notice").hidden = !notice;
   setText(byId("notice-text"), notice);
   byId("notice-models").hidden = status.state !== "empty";

@@ -405,6 +405,7 @@ def test_every_loaded_model_is_shown_and_the_footer_names_the_one_that_answered(
     page.route("**/v1/status", lambda route: route.fulfill(json=status))
     enter_key(page, ADMIN_KEY)
     page.locator("#speaker").select_option("a&b")
+    expect(page.locator("#serving")).to_have_text("a&b (idle)")
     with page.expect_request("**/chat/completions") as sent:
         say(page, "Hello")
     assert sent.value.post_data_json["model"] == "a&b"

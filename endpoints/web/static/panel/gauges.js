@@ -1,8 +1,9 @@
-// The server's speed, queue and memory.
+// The server's speed and memory, and the queue and cache of the model that answers.
 
 import { byId, element } from "../dom.js";
 import { number } from "../format.js";
 import { onStatus } from "../status.js";
+import { speakerIn } from "./speaker.js";
 
 const STALE_SECONDS = 5; // a longer gap is a hidden tab, whose average is not the speed now
 const speeds = Array(60).fill(0); // one for each unit across the chart
@@ -42,7 +43,7 @@ function cacheGauge({ pages, free_pages: free }) {
 }
 
 onStatus((status) => {
-  const { engine, gpus } = status;
+  const [{ gpus }, { engine }] = [status, speakerIn(status)];
   showSpeed(status);
   byId("queue").textContent = engine ? `${engine.running} running, ${engine.waiting} waiting` : "";
   const gauges = [...(engine ? [cacheGauge(engine)] : []), ...(gpus ?? []).map(gpuGauge)];

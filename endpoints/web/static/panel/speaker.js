@@ -2,7 +2,7 @@
 
 import { request } from "../api.js";
 import { byId, setOptions, setText } from "../dom.js";
-import { loadedModels, onChange, onStatus } from "../status.js";
+import { loadedModels, onChange, onStatus, refresh } from "../status.js";
 import { forDevice } from "../stored.js";
 
 const [select, hint] = ["speaker", "speaker-hint"].map(byId);
@@ -13,8 +13,11 @@ let latest = {}; // status
 /** A request's `model`. A missing one is not named, since that could load it. */
 export const speakerField = () => (chosen && !isMissing ? { model: chosen } : {});
 
-/** The model that answers, as the status describes it, if one is loaded. */
-export const speakingModel = () => loadedModels(latest).find(({ id }) => id === chosen) ?? latest.model;
+/** The `state`, `failure`, `engine` and `model` of the one that answers. */
+export const speakerIn = (status) => status.models?.find(({ model }) => model?.id === chosen) ?? status;
+
+/** The model that answers, if one is loaded. */
+export const speakingModel = () => speakerIn(latest).model;
 
 onStatus((status) => (latest = status));
 
@@ -22,6 +25,7 @@ select.addEventListener("change", () => {
   forDevice.set("speaker", (chosen = select.value));
   isMissing = false;
   hint.textContent = "";
+  refresh();
 });
 
 onChange(async (status) => {
