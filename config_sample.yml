@@ -128,7 +128,8 @@ model:
   # memory is short.
   # max_seq_len: 8192
 
-  # Tokens of cache, shared by all requests, or auto to take the free memory. Unset: max_seq_len.
+  # Tokens of cache, shared by all requests, or auto to take the free memory, which many requests at
+  # once need. Unset: max_seq_len.
   # cache_size: auto
 
   # Tokens of cache in the layers that see only a sliding window, as in Gemma 3. More serves more

@@ -176,8 +176,8 @@ class ModelSettings(Section):
     """The context in tokens, prompt and reply together. Unset or -1: the model's own, reduced if
     memory is short."""
     cache_size: Lower[PositiveInt | Auto] | None = Field(default=None, examples=["auto"])
-    """Tokens of cache, shared by all requests, or auto to take the free memory. Unset:
-    max_seq_len."""
+    """Tokens of cache, shared by all requests, or auto to take the free memory, which many
+    requests at once need. Unset: max_seq_len."""
     window_cache_size: PositiveInt | None = Field(default=None, examples=[16384])
     """Tokens of cache in the layers that see only a sliding window, as in Gemma 3. More serves
     more requests at once. Unset: a chunk and three windows for each context in cache_size."""
