@@ -36,6 +36,7 @@ def main(model):
         button(page, "Probabilities").click()
         page.locator(".tokens [data-surprise='3']").first.click()
         page.mouse.move(0, 0)
+        expect(page.locator("#queue")).to_contain_text("0 running")
         page.screenshot(path=ROOT / "docs/start/web.png")
 
 
