@@ -191,6 +191,9 @@ def _read_useful_draft(
     draft = read_draft(options, main)
     if draft is None or options.speculation.mtp:
         return draft
+    if not options.speculation.draft and device.type == "cpu" and main.shape.experts:
+        logger.info("The MTP head is left out: on a CPU, each guess would cost experts of its own.")
+        return None
     share = _weight_bytes(_layers_of(draft), device) / _weight_bytes(main, device)
     if could_pay(share):
         return draft

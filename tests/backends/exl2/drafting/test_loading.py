@@ -33,23 +33,23 @@ def head_of(folder, free=(), **speculation):
 
 
 def test_the_own_head_is_the_default_and_gives_way_to_any_other_choice(pairs, warnings):
-    folder = pairs("qwen experts").options.folder
-    assert head_of(folder) == "mtp"
-    assert head_of(folder, mtp=False) is head_of(folder, ngram=True) is None
-    assert head_of(folder, draft=DraftOptions(TRAINED)) is None
+    assert head_of(TRAINED) == "mtp"
+    assert head_of(TRAINED, mtp=False) is head_of(TRAINED, ngram=True) is None
+    experts = pairs("qwen experts").options.folder  # on a CPU, whose guesses would not pay
+    assert (head_of(experts), head_of(experts, mtp=True)) == (None, "mtp")
+    assert head_of(experts, mtp=True, draft=DraftOptions(TRAINED)) is None
     assert head_of(FIXTURES / "random-qwen3") is None
     assert not warnings
     assert head_of(FIXTURES / "random-qwen3", mtp=True) is None
     assert "the model's folder has no MTP head" in warnings[0]
 
 
-def test_without_room_for_the_head_the_model_loads_alone_unless_the_head_was_asked_for(pairs):
-    folder = pairs("qwen experts").options.folder
-    options = LoadOptions(folder, 256, speculation=Speculation(mtp=False))
+def test_without_room_for_the_head_the_model_loads_alone_unless_the_head_was_asked_for():
+    options = LoadOptions(TRAINED, 256, speculation=Speculation(mtp=False))
     free = [plan_load(options, HOST, [1 << 40]).plan.shares[0].needed]
-    assert head_of(folder, free) is None
+    assert head_of(TRAINED, free) is None
     with pytest.raises(NoRoomError):
-        head_of(folder, free, mtp=True)
+        head_of(TRAINED, free, mtp=True)
 
 
 def test_nothing_is_offloaded_to_make_room_for_it(pairs, monkeypatch):
@@ -58,6 +58,7 @@ def test_nothing_is_offloaded_to_make_room_for_it(pairs, monkeypatch):
     monkeypatch.setattr(offload, "measured_host_bandwidth", lambda: 1e6)
     options = LoadOptions(pairs("qwen experts").options.folder, 256, kernel="torch", offload=True)
     (whole,) = plan_load(options, gpus := install(monkeypatch, card())).plan.shares
+    assert plan_load(options, gpus, [whole.needed]).draft_head
     planned = plan_load(options, gpus, [whole.needed - 1])
     assert planned.draft_head is planned.plan.offload is None
 
