@@ -19,8 +19,9 @@ _MOST_STAGES = 8
 _OTHER_SHARED = 18 << 10  # bytes: a block's results, and room to align its stages
 # By the tokens in a group: the microseconds that a block of an H100 takes for a slab, and to end
 # a job. They only choose among launches that all give the same bits.
-_MICROSECONDS = {32: (0.33, 0.6), 64: (0.40, 0.8), 96: (0.50, 1.0), 128: (0.62, 1.2)}
+_MICROSECONDS = {32: (0.46, 0.5), 64: (0.54, 1.2), 96: (0.64, 1.7), 128: (0.74, 2.0)}
 _SPLIT_MICROSECONDS, _SPLIT_FLOATS_A_MICROSECOND = 1.5, 6e5
+_LARGE = 10_000  # slabs in all of a product's strips: about 40 million weights
 GROUP_SIZES = tuple(_MICROSECONDS)
 
 
@@ -65,6 +66,10 @@ class HopperProduct:
     layouts: Sequence[Packed]
     shares: int
     defines: Mapping[str, int]
+
+    def gains(self, tokens: int) -> bool:
+        """Whether it beats `multiply`, which needs fewer launches, and starts sooner."""
+        return tokens > (24 if self._strips * self.layouts[0].slabs > _LARGE else 32)
 
     def __call__(self, product: Product, x: Tensor) -> Tensor:
         runs = 1 if product.output == Output.GATED else -(-self.shares // RUN)

@@ -36,7 +36,6 @@ class Card:
     l2_bytes: int
     shared_bytes: int  # the most that a block may have
     most_packed_tokens: int = MOST_PACKED_TOKENS  # in a step; cuBLAS takes longer ones
-    on_trial: bool = True  # whether Hopper takes multiply_hopper.cu
 
     @property
     def overlaps_launches(self) -> bool:
@@ -99,14 +98,12 @@ def open_launcher(device: torch.device, sums: Sums = Sums.FP32) -> Launcher:
     properties = torch.cuda.get_device_properties(device)
     if arch < OLDEST_ARCH:
         raise KernelUnavailable(f"the {properties.name} is older than Turing (RTX 20, T4)")
-    on_trial = "TORTIE_NEW_PRODUCT" in os.environ
     card = Card(
         arch,
         properties.multi_processor_count,
         properties.L2_cache_size,
         properties.shared_memory_per_block_optin,  # type: ignore[attr-defined, unused-ignore]
-        MOST_PACKED_TOKENS * (2 if arch == 90 and on_trial else 1),  # Hopper has a faster product
-        on_trial,
+        MOST_PACKED_TOKENS * (2 if arch == 90 else 1),  # Hopper has a faster product
     )
     imitated = _imitated_card()
     try:

@@ -99,7 +99,7 @@ class PackedProduct:
         self._wide = WideBlock.for_shares(self._shares)
         self._hopper = None
         self._token_tiles: list[int] = [*_NARROW_TILES]  # in a block, by the kernels that suit
-        if card.arch == 90 and card.on_trial:
+        if card.arch == 90:
             gating = {"ACTIVATION": int(activation), **activation_defines(activation)}
             self._hopper = HopperProduct(launcher, layouts, self._shares, self._defines | gating)
             self._token_tiles += [height // 8 for height in GROUP_SIZES[1:]]
@@ -154,7 +154,7 @@ class PackedProduct:
         return self._launch(self.description, x, len(tiles), token_tiles, table, tiles)
 
     def _multiply(self, product: Product, x: Tensor) -> Tensor:
-        if self._hopper and len(x) > 8 * MOST_TOKEN_TILES:
+        if self._hopper and self._hopper.gains(len(x)):
             return self._hopper(product, x)
         # `multiply_wide` was measured to gain only with few strips, and two groups of tokens.
         gains = self._shares == _MOST_WARPS and len(x) > 8 * _WIDE_TILES[-1]
