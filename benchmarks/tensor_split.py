@@ -1,6 +1,6 @@
 """Times, on one GPU, a card's share of a tensor split of the 70B shape, and an exchange.
 
-usage: tensor_split.py FOLDER [LAYERS]   (so many of its layers are written there: 8 unless given)
+usage: tensor_split.py FOLDER [LAYERS]   (so many of its layers are written there: 4 unless given)
 
 A step runs those layers over and over, 80 in all, and then the head. It has 512 tokens of context
 in each stream, and no sampler. None of this is a speed of two cards.
@@ -102,7 +102,7 @@ def round_trip(rows):
 
 
 @torch.inference_mode()
-def main(folder, layers=8):
+def main(folder, layers=4):
     if not folder.exists():
         write_model(folder, SHAPE._replace(layers=layers))
     options = LoadOptions(folder, max_seq_len=max(STREAMS) * CONTEXT, chunk_size=256)
