@@ -76,11 +76,13 @@ def test_logits_match_the_reference(name, devices, setup):
     assert reference_error(split(FIXTURES / name, setup, devices), name) < setup[2]
 
 
-@pytest.mark.parametrize(
-    "setup", [CPU, pytest.param(("cuda:0", "torch", 5e-3), marks=pytest.mark.gpu)]
-)
-def test_eight_devices(setup):
-    assert reference_error(split(TINY, setup, devices=8), TINY.name) < setup[2]
+def test_eight_devices():
+    assert reference_error(split(TINY, devices=8), TINY.name) < CPU[2]
+
+
+@pytest.mark.gpu
+def test_gpus_without_our_kernels_exchange_through_torch():
+    assert reference_error(split(TINY, ("cuda:0", "torch", 0), devices=3), TINY.name) < GPU[2]
 
 
 @pytest.mark.parametrize("setup", SETUPS)
