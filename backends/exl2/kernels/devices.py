@@ -15,6 +15,7 @@ HOST = torch.device("cpu")
 OLDEST_ARCH = 75  # of the cards that our own kernels run on: Turing
 _LEFT_TO_THE_SYSTEM = 1 << 30  # bytes, of memory that a GPU shares with its host
 _HOST_BANDWIDTH = 50e9
+_ROOM_FOR_KERNELS = 256 << 20  # bytes. Some are loaded before a plan can say what is missing
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 _PROBE_BYTES = 512 << 20  # more than any CPU's caches hold
 _NO_TENSOR_CORES = re.compile(r"GTX 16\d\d|MX[45]50")  # though they are Turing cards
@@ -36,16 +37,16 @@ def imagined_card(index: int) -> torch.device:
 
 
 def open_card(device: torch.device) -> None:
-    """Makes a GPU's CUDA context, which needs memory of its own. Raises NoRoomError."""
+    """Makes a GPU's CUDA context. Raises NoRoomError if there is no room for it and for kernels."""
     if device.type != "cuda":
         return
     try:
-        free_memory(device)
+        is_full = free_memory(device) < _ROOM_FOR_KERNELS
     except torch.AcceleratorError as error:
-        if getattr(error, "error_code", None) != _OUT_OF_MEMORY:
+        if not (is_full := getattr(error, "error_code", None) == _OUT_OF_MEMORY):
             raise
-        message = f"Other processes hold nearly all of the memory of {device}."
-        raise NoRoomError(message) from error
+    if is_full:
+        raise NoRoomError(f"Other processes hold nearly all of the memory of {device}.")
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:
