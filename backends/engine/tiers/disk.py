@@ -18,7 +18,7 @@ from pathlib import Path
 import xxhash
 from loguru import logger
 
-from backends.engine.tiers.tier import Keys, PageBytes, Segment, Tier
+from backends.engine.tiers.tier import Keys, PageBytes, Scratch, Segment, Tier
 
 _MAGIC, _VERSION = b"TortieKV", 1
 _HEADER = struct.Struct("<8sIIQ")  # the magic, the version, the number of pages, a page's bytes
@@ -80,8 +80,8 @@ class DiskTier(Tier[DiskSegment]):
         self.size += size
         self._add(segment)
 
-    def get(self, segment: DiskSegment, rows: range) -> PageBytes:
-        data = self.blank(len(rows), segment.page_bytes)
+    def get(self, segment: DiskSegment, rows: range, scratch: Scratch | None = None) -> PageBytes:
+        data = scratch(len(rows)) if scratch else self.blank(len(rows), segment.page_bytes)
         with segment.path.open("rb") as file:
             file.seek(segment.offset(rows.start))
             for row, page in zip(rows, data, strict=True):  # checked while the CPU's cache has it

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from backends.engine.tiers.tier import Keys, PageBytes, Segment, Tier
+from backends.engine.tiers.tier import Keys, PageBytes, Scratch, Segment, Tier
 from common.runtime.host_memory import HostMemory
 
 _LEAST_RESERVE = 2 << 30  # bytes that stay free for other programs: this, or a tenth if it is more
@@ -54,7 +54,7 @@ class HostTier(Tier[HostSegment]):
             self.size += data.nbytes
         self._trim()
 
-    def get(self, segment: HostSegment, rows: range) -> PageBytes:
+    def get(self, segment: HostSegment, rows: range, scratch: Scratch | None = None) -> PageBytes:
         """A view, which stays good even if the segment has been evicted."""
         # While the device has all of it too, no segment is worth less. Without this, a tier that is
         # smaller than the device's cache would come to hold nothing but duplicates.

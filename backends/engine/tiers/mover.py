@@ -37,6 +37,9 @@ class PageCopier(Protocol):
     def fence(self) -> Fence:
         """Returns a function that waits for the steps that have been launched by now."""
 
+    def scratch(self, pages: int) -> PageBytes:
+        """Memory that `write` takes most quickly. It is the calling thread's, and is used again."""
+
     def read(self, pages: Sequence[int], data: PageBytes) -> None:
         """Copies the pages into `data`."""
 
@@ -191,7 +194,7 @@ class PageMover:
         self, tier: Tier[Any], segment: Segment, rows: range, pages: list[int], fence: Fence
     ) -> None:
         try:
-            data = tier.get(segment, rows)
+            data = tier.get(segment, rows, self._copier.scratch)
             fence()
             self._copier.write(pages, data)
         except Exception:

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from common.protocol.generation import TierName
 
 PageBytes = NDArray[np.uint8]  # [pages, the bytes of one page in all its layers]
+Scratch = Callable[[int], PageBytes]  # gives memory to read so many pages into
 Keys = Sequence[bytes | None]  # one for each row of a segment; None marks a row that is of no use
 
 
@@ -49,8 +50,8 @@ class Tier(ABC, Generic[SegmentT]):
         """Stores the pages as one segment, and evicts the least recently used to make room."""
 
     @abstractmethod
-    def get(self, segment: SegmentT, rows: range) -> PageBytes:
-        """Those rows of the segment. Raises OSError if they are lost."""
+    def get(self, segment: SegmentT, rows: range, scratch: Scratch | None = None) -> PageBytes:
+        """Those rows of the segment, perhaps in `scratch`. Raises OSError if they are lost."""
 
     @abstractmethod
     def drop(self, segment: SegmentT) -> None:

@@ -6,10 +6,10 @@ thread copies it from there. So little is pinned, and several threads keep the b
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import accumulate, groupby, pairwise
 from queue import SimpleQueue
-from threading import Condition, Lock
+from threading import Condition, Lock, local
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class TensorCopier:
         for buffer in _host_buffers(size, pinned=bool(self._gpus)):
             self._buffers.put(buffer)
         self._writes = _Calls()
+        self._thread = local()
 
     def fence(self) -> Callable[[], None]:
         events = {gpu: _event_on(torch.cuda.current_stream(gpu)) for gpu in self._gpus}
@@ -51,6 +52,16 @@ class TensorCopier:
 
         return wait
 
+    def scratch(self, pages: int) -> PageBytes:
+        if not hasattr(self._thread, "scratch"):
+            memory = torch.empty(self.batch_pages, self.page_bytes, dtype=torch.uint8)
+            if gpu := next(iter(self._gpus), None):
+                with torch.cuda.device(gpu), suppress(RuntimeError):  # unpinned, it is only slower
+                    memory = memory.pin_memory()
+            self._thread.scratch = memory.numpy()
+        scratch: PageBytes = self._thread.scratch
+        return scratch[:pages]
+
     def read(self, pages: Sequence[int], data: PageBytes) -> None:
         self._writes.wait()  # a request waits for those, and a save is seldom urgent
         with self._buffer() as buffer:
@@ -60,11 +71,18 @@ class TensorCopier:
                 data[:, columns] = part.numpy().reshape(len(pages), -1)
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
+        is_direct = len(self._blocks) == 1 and self._is_scratch(data)
         with self._writes.counted(), self._buffer() as buffer:
             for block, columns in self._blocks:
-                part = buffer[: len(pages) * block.page_bytes]
-                part.numpy().reshape(len(pages), -1)[:] = data[:, columns]
+                if is_direct:
+                    part = torch.from_numpy(data).flatten()
+                else:
+                    part = buffer[: len(pages) * block.page_bytes]
+                    part.numpy().reshape(len(pages), -1)[:] = data[:, columns]
                 block.scatter(pages, part)
+
+    def _is_scratch(self, data: PageBytes) -> bool:
+        return hasattr(self._thread, "scratch") and np.may_share_memory(data, self._thread.scratch)
 
     @contextmanager
     def _buffer(self) -> Iterator[Tensor]:

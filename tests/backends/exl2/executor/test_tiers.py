@@ -75,6 +75,10 @@ def test_a_page_comes_back_bit_for_bit_and_no_other_changes(
     copier.write(targets, data)
     expected[targets] = data
     assert np.array_equal(pages(), expected)
+    scratch = copier.scratch(7)  # as the disk reads them
+    scratch[:] = expected[targets] = data[::-1]
+    copier.write(targets, scratch)
+    assert np.array_equal(pages(), expected)
     assert ["cannot be pinned" in each for each in warnings] == ([] if pins else [True])
 
 
