@@ -176,9 +176,16 @@ def build_vision_model(name, folder):
     model = kind(config).eval()
     for key, weight in model.named_parameters():
         is_norm = re.search(r"(norm|ln)\w*\.weight", key) is not None
-        # Nothing else scales Gemma 4's scores down, and large ones magnify any rounding.
-        gain = 0.15 if architecture == "Gemma4" and "k_norm" in key else 1
-        weight.data = (gain * weight.data.normal_(is_norm, 0.1)).bfloat16().float()
+        weight.data.normal_(is_norm, 0.1)
+        # As in the text families' tests, no scale may magnify rounding: nothing else brings
+        # Gemma 4's scores down, Qwen3.5's norms add 1, and its convolutions' results are normed.
+        if architecture == "Gemma4" and "k_norm" in key:
+            weight.data *= 0.15
+        if architecture == "Qwen3_5" and re.search(r"([qk]_|layer)norm", key):
+            weight.data -= 1
+        if "conv1d" in key:
+            weight.data *= 5
+        weight.data = weight.data.bfloat16().float()
     for key, buffer in model.named_buffers():
         if ".std_" in key:
             buffer.copy_(buffer.normal_(key.endswith("scale"), 0.5).bfloat16())

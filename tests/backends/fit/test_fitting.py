@@ -183,6 +183,7 @@ def test_a_mirror_that_lists_no_branches_still_has_main(hub, tmp_path, warnings)
 
 
 @pytest.mark.gpu
-def test_an_imagined_card_is_planned_as_a_real_one():
+def test_an_imagined_card_is_planned_as_a_real_one(monkeypatch):
+    monkeypatch.setenv("TORTIE_IMITATE_CARD", "RTX3090")  # attention's scratch follows the card
     options, card = LoadOptions(FIXTURES / "tiny-chat-4.5bpw"), torch.device("cuda", 0)
     assert needed(options, [imagined_card(0)]) == needed(options, [card])

@@ -206,6 +206,7 @@ def test_without_pinned_memory_the_gpu_holds_the_embedding(monkeypatch):
         return Bench(*loaded).run(request)[0].ids
 
     gpu, refusal = [torch.device("cuda:0")], (driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY, None)
+    gc.collect()  # or earlier tests' models would be freed while the weights are measured
     pinned = load(LoadOptions(TINY), devices=gpu)
     monkeypatch.setattr(driver, "cuMemHostAlloc", lambda size, flags: refusal)
     unpinned = load(LoadOptions(TINY), devices=gpu)
