@@ -26,7 +26,7 @@ GROUP_SIZES = tuple(_MICROSECONDS)
 
 
 class Jobs(ctypes.Structure):
-    """How a launch sizes its work, as a C struct."""
+    """How a launch cuts its work, as a C struct."""
 
     _fields_ = tuple(
         (name, ctypes.c_int)
