@@ -7,7 +7,7 @@ from loguru import logger
 ToolFormatName = Literal[
     "hermes", "llama3", "mistral", "mistral_old", "qwen3_coder", "glm", "minimax_m2",
     "gemma4", "harmony", "muse_glimmer", "seed_oss", "olmo3", "glm4_0414", "granite", "phi4_mini",
-    "command_r", "command_a", "deepseek_v3", "deepseek_v31", "functionary", "nemotron",
+    "command_r", "command_a", "deepseek_v3", "deepseek_v31", "functionary", "nemotron", "kimi_k2",
 ]  # fmt: skip
 
 _OTHER_NAMES: dict[ToolFormatName, str] = {

@@ -103,6 +103,7 @@ class ToolFormat(ABC):
     stops: Sequence[str] = ()  # end the turn after its calls, though a folder may not say so
     # What the template needs of a history:
     short_ids: bool = False  # only ids like SHORT_ID
+    names_in_ids: bool = False  # ids like functions.f:0, which are all that it shows of a name
     calls_stand_alone: bool = False  # words beside a call must go with the reasoning
     reasoning_key: str | None = None  # where it reads the reasoning, if not as reasoning_content
     wording: Wording | None = None  # for one that does not write calls

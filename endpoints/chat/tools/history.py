@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import count, pairwise
 
 from common.templating.templates import ChatTemplate
 from endpoints.chat.chat import Chat
@@ -31,6 +31,8 @@ def prepare_messages(chat: Chat, template: ChatTemplate, syntax: ToolFormat) -> 
         messages = _with_system_kept(messages)
     if syntax.short_ids:
         messages = [_with_short_ids(message) for message in _with_results_answered(messages)]
+    if syntax.names_in_ids:
+        messages = list(_with_names_in_ids(messages))
     if syntax.between is None:
         messages = list(_with_single_calls(messages))
     if not isinstance(syntax, JsonFormat):
@@ -119,6 +121,18 @@ def _short(call_id: str | None) -> str | None:
     if call_id is None or re.fullmatch(SHORT_ID, call_id):
         return call_id
     return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+def _with_names_in_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """Gives each call the id that Kimi K2 writes for it: its name, and its number in the chat."""
+    numbers, renamed = count(), dict[str | None, str]()
+    for message in messages:
+        calls = []
+        for call in message.tool_calls or ():
+            renamed[call.id] = f"functions.{call.function.name}:{next(numbers)}"
+            calls.append(call.model_copy(update={"id": renamed[call.id]}))
+        answered = renamed.get(message.tool_call_id) if message.role == "tool" else None
+        yield message.model_copy(update={"tool_calls": calls, "tool_call_id": answered})
 
 
 def _with_words_as_reasoning(message: Message) -> Message:

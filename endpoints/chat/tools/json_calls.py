@@ -267,6 +267,25 @@ DEEPSEEK_V3 = replace(
     ),
 )
 
+# <|tool_calls_section_begin|><|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{}...
+KIMI_K2 = JsonFormat(
+    before="open gap",
+    call='call_open gap "functions." NAME /:[0-9]{1,6}/ gap separator gap ARGUMENTS gap call_close',
+    between="gap",
+    after="gap close?",
+    before_name=["<|tool_call_begin|>", "functions."],
+    after_name=":",
+    tags={
+        "open": "<|tool_calls_section_begin|>",
+        "call_open": "<|tool_call_begin|>",
+        "separator": "<|tool_call_argument_begin|>",
+        "call_close": "<|tool_call_end|>",
+        "close": "<|tool_calls_section_end|>",
+    },
+    triggers=["<|tool_calls_section_begin|>"],
+    names_in_ids=True,
+)
+
 _CHANNEL = '(channel ("commentary" | "analysis"))?'
 _CONTENT_TYPE = '((" " | " "? constrain " "?) "json")?'
 # <|channel|>commentary to=functions.f <|constrain|>json<|message|>{}, or the channel after the name

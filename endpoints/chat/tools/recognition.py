@@ -27,6 +27,7 @@ FORMATS: dict[ToolFormatName, ToolFormat] = {
     "deepseek_v31": json_calls.DEEPSEEK_V31,
     "functionary": json_calls.FUNCTIONARY,
     "nemotron": json_calls.NEMOTRON,
+    "kimi_k2": json_calls.KIMI_K2,
 }
 
 _DEEPSEEK_CALLS = json_calls.DEEPSEEK_V3.tags["open"]
@@ -52,6 +53,7 @@ _MARKS: dict[ToolFormatName, tuple[str, ...]] = {
     "deepseek_v31": (_DEEPSEEK_CALLS,),
     "functionary": ("<function=", "ipython"),
     "nemotron": ("<TOOLCALL>",),
+    "kimi_k2": ("<|tool_calls_section_begin|>",),
     "llama3": ("ipython", "tool_calls", "parameters"),
 }
 

@@ -109,6 +109,13 @@ _CALLS = {
     ),
     "functionary": "{# ipython #}<function={{ f.name }}>{{ f.arguments | tojson }}</function>",
     "nemotron": _between("<TOOLCALL>[", _OBJECT, ", ", "]</TOOLCALL>"),
+    "kimi_k2": _between(
+        "<|tool_calls_section_begin|>",
+        "<|tool_call_begin|>functions.{{ f.name }}:{{ loop.index0 }}<|tool_call_argument_begin|>"
+        "{{ f.arguments | tojson }}<|tool_call_end|>",
+        "",
+        "<|tool_calls_section_end|>",
+    ),
     "tool_start": "{{ tool_start ~ m.tool_calls_json if loop.first }}",
 }
 _TURNS = """{{ bos_token }}{% if tools %}<|im_start|>system

@@ -67,6 +67,15 @@ def test_mistrals_user_does_not_follow_a_result(syntax):
     assert prompt.endswith("(tool: result 0)(assistant: OK.)(user: More)")
 
 
+def test_kimis_ids_name_the_function_and_count_the_chats_calls():
+    source = "{% for m in messages %}({{ m.tool_call_id or '' }}"
+    source += "{{ (m.tool_calls or []) | map(attribute='id') | join(' ') }}){% endfor %}"
+    calls, first, second = exchange("{}", "{}")
+    chat = Chat([*HISTORY, calls, second, first], TOOLS)
+    prompt = prompt_of(source, chat, tool_format="kimi_k2").replace("functions.", "")
+    assert prompt == "()(f:0)(f:0)(f:1 f:2)(f:2)(f:1)"
+
+
 def test_llamas_calls_each_get_a_turn():
     source = "{% for m in messages %}({{ m.content }}{% for call in m.tool_calls %}"
     source += "{{ call.function.arguments.a }}{% endfor %}){% endfor %}"
