@@ -18,6 +18,8 @@ def why_unreadable(source: Source) -> str | None:
     """Why exllamav2 cannot read this model correctly, or None if it can."""
     if left_over := source.checkpoint.left_over:
         return f"exllamav2 would mix in the shards of another copy, such as {left_over[0].name}"
+    if source.weights.is_quantised:
+        return "exllamav2 converts only unquantised weights"
     try:
         importlib.import_module("exllamav2.conversion.tokenize")  # needs pandas and fastparquet
         exllamav2 = importlib.import_module("exllamav2")

@@ -221,7 +221,7 @@ def _amount(word: str) -> float:
 
 def _add_convert(parser: argparse.ArgumentParser) -> None:
     parser.description = "Makes an EXL2 folder. IN is only read, and OUT appears when it is whole."
-    parser.add_argument("source", type=_path, metavar="IN", help="An unquantised model's folder.")
+    parser.add_argument("source", type=_path, metavar="IN", help="The original model's folder.")
     parser.add_argument("destination", type=_path, metavar="OUT", help="The folder to make.")
     parser.add_argument(
         "--bits", type=float, default=4.5, help="For each weight, from 2 to 8. The default is 4.5."

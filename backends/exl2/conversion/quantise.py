@@ -51,7 +51,7 @@ def quantise_model(
     track: Callable[[Sequence[QuantiseTask]], Iterable[QuantiseTask]] = iter,
     workers: int = 1,
 ) -> None:
-    """Writes the unquantised model in `source` as EXL2. `destination` appears whole or not at all.
+    """Writes the model in `source` as EXL2. `destination` appears whole or not at all.
 
     `bits` is the layers' size for each weight, scales included. `head_bits` is the width of the
     output layer. `track` wraps the list of work, as progress bars do. Without a GPU, `workers`

@@ -17,6 +17,9 @@ from common.errors import LoadError, TortieError
 from common.storage.model_files import read_config, why_no_config
 from common.storage.model_folders import has_model
 
+# Some makers publish a model only in one of these, so there is nothing finer to start from.
+_ORIGINAL_METHODS = ("fp8", "mxfp4")
+
 
 class ConversionError(TortieError):
     """A folder cannot be quantised."""
@@ -24,13 +27,13 @@ class ConversionError(TortieError):
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """An unquantised model that can be converted."""
+    """A model that can be converted: unquantised, or in one of the formats that makers use."""
 
     folder: Path
     config: dict[str, Any]
     shape: Architecture
     checkpoint: Checkpoint
-    weights: Weights  # every matrix is a DenseMatrix
+    weights: Weights
     mtp: MtpSpec | None = None
 
     @property
@@ -54,10 +57,14 @@ def read_source(folder: Path) -> Source:
     """Opens the model in `folder`. Raises ConversionError if it cannot be converted."""
     if not has_model(folder):
         raise ConversionError(_why_no_model(folder))
-    quantised = ConversionError(f"{folder} is already quantised. Start from FP16 or BF16 weights.")
+    quantised = ConversionError(
+        f"{folder} is already quantised. Start from FP16, BF16 or its maker's FP8 weights."
+    )
     try:
         config = read_config(folder)
-        if config.get("quantization_config") is not None:
+        settings = config.get("quantization_config")
+        method = settings.get("quant_method") if isinstance(settings, dict) else None
+        if settings is not None and method not in _ORIGINAL_METHODS:
             raise quantised
         shape = parse_architecture(config, folder)
         checkpoint = Checkpoint(folder, config, shape.family.renames)
@@ -67,7 +74,7 @@ def read_source(folder: Path) -> Source:
 
     matrices = [m for layer in weights.layers for m in layer.matrices if m is not layer.router]
     # Older folders do not say in their config that they are quantised.
-    if any(matrix.is_quantised for matrix in (*matrices, weights.head)):
+    if not method and any(matrix.is_quantised for matrix in (*matrices, weights.head)):
         raise quantised
     for matrix in matrices:
         if matrix.rows % UNIT_ROWS or matrix.columns % UNIT_ROWS:

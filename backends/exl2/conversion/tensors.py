@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from backends.exl2.conversion.source import ConversionError, Source
-from backends.exl2.formats import DenseMatrix, Matrix
+from backends.exl2.formats import DenseMatrix, Matrix, read_matrix
+from backends.exl2.formats.checkpoint import Checkpoint, our_name
 from backends.exl2.formats.mapped_file import MappedFile
 from backends.exl2.spec.weights import (
     CHOICE_BIAS,
@@ -164,7 +165,7 @@ def kept_tensors(model: Source) -> Named:
     for module in modules + [f"{root}.{name}" for root in layers for name in _KEPT]:
         for key in f"{module}.weight", f"{module}.bias":
             if key in model.checkpoint:
-                yield key, as_fp16(model.checkpoint[key], key)
+                yield key, as_fp16(_decoded(model.checkpoint, key), key)
     for root, layer in layers.items():
         for name in _KEPT_AS_STORED:
             if (key := f"{root}.{name}") in model.checkpoint:
@@ -176,9 +177,16 @@ def kept_tensors(model: Source) -> Named:
             yield f"{root}.linear_attn.dt_bias", layer.delta.decay_bias
 
 
+def _decoded(checkpoint: Checkpoint, key: str) -> Tensor:
+    """The tensor, times its scales if it is a matrix in FP8."""
+    if (tensor := checkpoint[key]).dtype != torch.float8_e4m3fn:
+        return tensor
+    return read_matrix(checkpoint, key.removesuffix(".weight")).dequantise().T
+
+
 def vision_half(model: Source) -> Named:
     """Yields the vision encoder's tensors unchanged, for the programs that can use them."""
     for path in model.checkpoint.paths:
         for stored in (file := MappedFile(path)):
-            if (key := stored.removeprefix("model.")).startswith(_VISION_HALF):
+            if (key := our_name(stored, ()).removeprefix("model.")).startswith(_VISION_HALF):
                 yield key, file[stored]

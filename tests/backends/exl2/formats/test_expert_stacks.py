@@ -5,6 +5,7 @@ import torch
 import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from backends.exl2.conversion.quantise import quantise_model
 from backends.exl2.formats.outline import OutlineCheckpoint
 from backends.exl2.spec.model import ModelSpec
 from common.errors import LoadError
@@ -45,6 +46,15 @@ def save_mxfp4(folder):
 def test_logits_match_transformers(tmp_path):
     expected = save_mxfp4(tmp_path)
     assert error(run(tmp_path, CPU, IDS.tolist(), CUTS)[0], expected) < CPU[2]
+
+
+def test_it_converts_as_it_is_published(tmp_path):
+    save_mxfp4(source := tmp_path / "mxfp4")
+    quantise_model(source, tmp_path / "exl2", bits=8)
+    before, after = (ModelSpec.read(LoadOptions(it)).weights for it in (source, tmp_path / "exl2"))
+    for old, new in zip(before.layers[1].matrices, after.layers[1].matrices, strict=True):
+        assert error(new.dequantise(), old.dequantise()) < 0.01
+        assert torch.allclose(new.bias.float(), old.bias.float())
 
 
 def test_an_outline_gives_the_sizes_of_the_weights(tmp_path):
