@@ -17,8 +17,10 @@ from backends.exl2.formats.mapped_file import MappedFile
 from common.errors import LoadError
 from common.storage.model_files import missing_shards, why_no_weights
 
-# A vision model's text half, as older and newer Transformers name it.
-_TEXT_HALF = ((r"^language_model\.", ""), (r"^model\.language_model\.", "model."))
+# A vision model's text half, as older and newer Transformers name it. Some of its releases save a
+# fine-tuned Qwen3.5 with that part of each name three times.
+_TEXT_HALF = ((r"^language_model\.", ""), (r"^model\.(language_model\.)+", "model."))
+_MTP_FILE = re.compile(r"(model[-_.])?mtp\b.*")  # where quantisers put a head that they pass over
 _SHARD = re.compile(r"(?P<name>.+)-\d+-of-(?P<count>\d+)\.safetensors")
 
 
@@ -79,10 +81,17 @@ class Checkpoint:
         if not paths:
             raise LoadError(why_no_weights(folder))
         self.left_over = _left_over(paths)
-        self.paths = [path for path in paths if path not in self.left_over]
-        for path in self.paths:
-            for stored in (file := self._open(path)):
-                self._files[our_name(stored, renames)] = file, stored
+        self.paths: list[Path] = []
+        for path in (path for path in paths if path not in self.left_over):
+            try:
+                file = self._open(path)
+            except LoadError as error:
+                if not _MTP_FILE.fullmatch(path.name):
+                    raise
+                logger.warning("The model's MTP head is left out: {}", error)
+                continue
+            self.paths.append(path)
+            self._files |= {our_name(stored, renames): (file, stored) for stored in file}
 
     def _open(self, path: Path) -> Mapping[str, Tensor]:
         return MappedFile(path)

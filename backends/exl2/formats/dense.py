@@ -23,8 +23,10 @@ class DenseMatrix:
     @classmethod
     def from_tensors(cls, tensors: Mapping[str, Tensor]) -> Self:
         weight = tensors["weight"]
-        if weight.dtype not in (torch.float16, torch.bfloat16, torch.float32) or weight.dim() != 2:
+        if weight.dtype not in (torch.float16, torch.bfloat16, torch.float32):
             raise ValueError(f"it is stored as {weight.dtype}, in a format that Tortie lacks")
+        if weight.dim() != 2:
+            raise ValueError(f"it has the shape {tuple(weight.shape)}, which is no matrix's")
         return cls(weight, tensors.get("bias"))
 
     @property

@@ -57,15 +57,21 @@ def has_scaled_stack(checkpoint: Checkpoint, key: str) -> bool:
 
 
 def scaled_stack(
-    checkpoint: Checkpoint, key: str, count: int, rows: int, columns: int, parts: int = 1
+    checkpoint: Checkpoint, key: str, shape: tuple[int, int, int], transposed: bool, parts: int = 1
 ) -> list[list[Matrix]]:
-    """Each expert's FP8 matrix, for each of the `parts` that lie side by side. Raises LoadError."""
+    """Each expert's FP8 matrix, for each of the `parts` that lie side by side. Raises LoadError.
+
+    `shape` is the count of experts, and a part's rows and columns. A `transposed` stack is stored
+    in that order, as its scales are.
+    """
     weights, scales = checkpoint[key], checkpoint[f"{key}_scale_inv"]
-    span = Tensors(checkpoint, key).span
+    (count, rows, columns), span = shape, Tensors(checkpoint, key).span
     try:
-        check_shape("weight", weights, count, parts * columns, rows)
         if scales.dim() != 3 or len(scales) != count or not scales.numel():
             raise ValueError("its scale_inv is not a table of scales for each expert")
+        if transposed:
+            weights, scales = weights.mT, scales.mT
+        check_shape("weight", weights, count, parts * columns, rows)
         if scales.shape[1] == 1:  # the parts share it
             scales = scales.expand(-1, parts, -1)
         block_columns = span(parts * columns, scales.shape[1])

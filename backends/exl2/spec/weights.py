@@ -1,6 +1,7 @@
 """A checkpoint's tensors, named by their part in the decoder and checked against its shape."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -469,7 +470,7 @@ class WeightReader:
         rows, normed = [], {"q_norm": shape.heads}
         normed |= {"k_norm": shape.kv_heads} if shape.cache_source is None else {}
         for name, heads in normed.items():
-            weight = self._checkpoint[f"{key}.{name}.weight"]
+            weight = self._checkpoint[f"{key}.{name}.weight"].float()
             if kind == "across_heads":
                 self.check(f"{key}.{name}", weight.shape, heads * shape.head_dim)
                 weight = weight.view(heads, -1)
@@ -517,13 +518,15 @@ class WeightReader:
         """Those in two tensors. Qwen3-VL's, as released, are [experts, inputs, outputs]."""
         fused, downs = (self._checkpoint[f"{key}.{name}_proj"] for name in ("gate_up", "down"))
         count, inner, hidden = experts.count, experts.inner, self._shape.hidden
+        transposed = (fused.shape[1:], downs.shape[1:]) == ((hidden, 2 * inner), (inner, hidden))
         if has_scaled_stack(self._checkpoint, f"{key}.gate_up_proj"):
-            inputs = scaled_stack(self._checkpoint, f"{key}.gate_up_proj", count, hidden, inner, 2)
-            outputs = scaled_stack(self._checkpoint, f"{key}.down_proj", count, inner, hidden)
+            read = partial(scaled_stack, self._checkpoint, transposed=transposed)
+            inputs = read(f"{key}.gate_up_proj", (count, hidden, inner), parts=2)
+            outputs = read(f"{key}.down_proj", (count, inner, hidden))
             return [*map(MlpWeights, *inputs, *outputs)]
         if fused.element_size() == 1:
             raise self._lacking("quantised experts in one tensor")
-        if (fused.shape[1:], downs.shape[1:]) == ((hidden, 2 * inner), (inner, hidden)):
+        if transposed:
             fused, downs = fused.mT, downs.mT
         self.check(f"{key}.gate_up_proj", fused.shape, count, 2 * inner, hidden)
         self.check(f"{key}.down_proj", downs.shape, count, hidden, inner)

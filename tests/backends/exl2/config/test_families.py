@@ -379,6 +379,13 @@ def test_stacked_experts_load_whichever_way_they_are_turned(tmp_path):
     assert error(run(tmp_path, CPU, IDS.tolist(), CUTS)[0], expected) < CPU[2]
 
 
+def test_a_fine_tune_loads_with_the_prefix_that_transformers_tripled(tmp_path):
+    expected = save_random(tmp_path, "Qwen3_5ForConditionalGeneration")
+    names = {"language_model.": 3 * "language_model.", "visual.": "language_model.visual."}
+    rewrite(tmp_path, dict, lambda tensors: renamed(tensors, names))
+    assert error(run(tmp_path, CPU, IDS.tolist(), CUTS)[0], expected) < CPU[2]
+
+
 def test_index_normalises_its_head(tmp_path):
     plain = save_random(tmp_path, "LlamaForCausalLM")
     lengths = load_file(tmp_path / "model.safetensors")["lm_head.weight"].float().norm(dim=1)

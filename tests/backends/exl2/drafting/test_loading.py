@@ -83,6 +83,19 @@ def test_a_model_loads_without_a_head_that_is_not_whole(tmp_path, warnings):
     assert "MTP head is left out" in warnings[0] and "mtp.layers.0.mlp.up_proj" in warnings[0]
 
 
+@pytest.mark.parametrize("name", ["mtp", "model-mtp", "model_mtp"])
+def test_a_head_in_a_file_of_its_own_is_used_unless_that_is_cut_short(name, tmp_path, warnings):
+    folder = shutil.copytree(TRAINED, tmp_path / "apart")
+    tensors = load_file(TRAINED / "model.safetensors")
+    head = {key: tensors.pop(key) for key in [*tensors] if key.startswith("mtp.")}
+    save_file(tensors, folder / "model.safetensors")
+    save_file(head, path := folder / f"{name}.safetensors")
+    assert head_of(folder) == "mtp"
+    path.write_bytes(path.read_bytes()[:-1])
+    assert head_of(folder) is None
+    assert "MTP head is left out" in warnings[0] and path.name in warnings[0]
+
+
 @pytest.mark.parametrize(
     ("model", "head", "changes", "complaint"),
     [

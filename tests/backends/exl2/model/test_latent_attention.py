@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from backends.exl2.config.architecture import parse_architecture
+from backends.exl2.conversion.quantise import quantise_model
 from backends.exl2.executor.loader import load
 from backends.exl2.kernels.choice import choose_kernels
 from backends.exl2.memory.footprint import measure
@@ -123,6 +124,23 @@ def test_mistral_small_4_loads_with_its_experts_stacked_in_fp8(block, tmp_path):
     settings = {"quant_method": "fp8", "weight_block_size": block and [block, block]}
     packers.edit_config(tmp_path / "fp8", quantization_config=settings)
     assert difference(tmp_path / "fp8", tmp_path / "decoded") < 1e-4
+
+
+def test_qwen3_vl_loads_with_its_fp8_experts_stacked_and_transposed(tmp_path):
+    case = "Qwen3VLMoeForConditionalGeneration"
+    text = CASES[case]["text_config"] | {"moe_intermediate_size": 192}
+    for name in "fp8", "decoded":
+        saved(tmp_path / name, case, CASES[case] | {"text_config": text})
+        rewrite(tmp_path / name, dict, partial(in_fp8, 64, name == "decoded"))
+    rewrite(tmp_path / "fp8", dict, lambda old: old | {k: old[k].mT for k in old if "experts" in k})
+    assert difference(tmp_path / "fp8", tmp_path / "decoded") < 1e-4
+
+
+def test_a_conversion_from_fp8_decodes_the_expansion_too(folder, tmp_path):
+    source = packers.write_model(folder, tmp_path / "fp8", *packers.FORMATS["fp8"], r"_proj")
+    for each in source:
+        quantise_model(each, each.with_suffix(".exl2"), bits=4)
+    assert difference(*(each.with_suffix(".exl2") for each in source)) < 1e-5
 
 
 @pytest.mark.parametrize(
