@@ -99,8 +99,6 @@ class KernelChooser:
         self._plain_ops = TorchOps(device, self._dtype)
         fallback = BlockedTorchKernel if sums is Sums.ORDERED else TorchKernel
         self.fallback = fallback(device, self._dtype)
-        if sums is Sums.FP16:
-            self._reasons.append("long prompts are summed in FP16")
         if slow := handicap(device):
             logger.warning("The {} {}.", name_of(device), slow)
             self._reasons.append("this card is slow with any")
@@ -115,7 +113,7 @@ class KernelChooser:
         Raises LoadError if the one asked for cannot run.
         """
         candidates: dict[str, Callable[[], MatrixKernel]] = {
-            "cuda": lambda: CudaKernel(self.launcher()),
+            "cuda": self._cuda_kernel,
             "exllamav2": lambda: Exllamav2Kernel(self._device, self._unsafe_launch, largest),
         }
         if self._asked == "auto" and self._device.type == "cpu":
@@ -141,11 +139,19 @@ class KernelChooser:
                 self._reasons.append(f"not {name}: {reason}")
         return self.fallback
 
+    def _cuda_kernel(self) -> MatrixKernel:
+        kernel = CudaKernel(launcher := self.launcher())
+        if launcher.sums is Sums.FP16:
+            self._reasons.append("long prompts are summed in FP16")
+        return kernel
+
     def _cpu_kernel(self) -> MatrixKernel:
         if self._device.type != "cpu":
             raise KernelUnavailable("that is a GPU, which CUDA_VISIBLE_DEVICES=-1 would hide")
-        # Imported here, so that a model on a GPU does not pay for LLVM.
-        from backends.exl2.kernels.cpu.compiler import host_compiler
+        try:  # here, so that a model on a GPU does not pay for LLVM
+            from backends.exl2.kernels.cpu.compiler import host_compiler
+        except (ImportError, OSError) as error:  # the latter, if its library cannot be loaded
+            raise KernelUnavailable(f"llvmlite cannot be imported ({error})") from error
         from backends.exl2.kernels.cpu.matrices import CpuKernel
         from backends.exl2.kernels.cpu.ops import CpuOps
 

@@ -130,7 +130,7 @@ def host_compiler() -> Compiler:
         _parallel_for()
         llvm.check_jit_execution()
         targets = host_targets()
-    except (OSError, RuntimeError) as error:
+    except (OSError, AttributeError, RuntimeError) as error:  # ctypes raises the first two
         raise KernelUnavailable(f"compiled code cannot run here ({error})") from error
     if not targets:
         raise KernelUnavailable("this CPU has neither AVX2 nor NEON's dot product")

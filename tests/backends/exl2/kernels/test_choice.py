@@ -1,7 +1,9 @@
+import ctypes
 import importlib.metadata
 import importlib.util
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from torch.utils import cpp_extension
 
 from backends.exl2.kernels.choice import KernelChooser, choose_kernels
 from backends.exl2.kernels.cpu import compiler
+from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.exllamav2 import check_version, import_extension
 from backends.exl2.kernels.matrices import KernelUnavailable
 from backends.exl2.spec.model import ModelSpec
@@ -70,13 +73,41 @@ def test_deterministic_is_refused_without_the_cuda_kernels():
         choose_kernels(torch.device("cpu"), ModelSpec.read(options), options)
 
 
-def test_a_cpu_without_the_instructions_gets_torch_and_the_reason(monkeypatch):
+def test_the_log_claims_fp16_sums_only_of_the_kernel_that_has_them():
+    chooser = KernelChooser(torch.device("cpu"), "torch", unsafe_launch=False, sums=Sums.FP16)
+    assert chooser.for_matrices().name == "torch"
+    assert chooser.reasons == "model.kernel asks for it"
+
+
+def without_avx2(monkeypatch):
     monkeypatch.setattr(compiler, "_host_features", lambda: {"avx": True, "avx2": False})
+
+
+def without_llvmlite(monkeypatch):
+    monkeypatch.delitem(sys.modules, compiler.__name__)
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+
+
+def without_torchs_threads(monkeypatch):
+    monkeypatch.setattr(compiler, "_parallel_for", compiler._parallel_for.__wrapped__)
+    monkeypatch.setattr(ctypes, "CDLL", lambda path: ctypes.pythonapi)
+
+
+@pytest.mark.parametrize(
+    ("lack", "reason"),
+    [
+        (without_avx2, "this CPU has neither AVX2"),
+        (without_llvmlite, "llvmlite cannot be imported"),
+        (without_torchs_threads, "compiled code cannot run here"),
+    ],
+)
+def test_where_the_cpu_kernel_cannot_run_torch_does_and_the_log_says_why(lack, reason, monkeypatch):
     monkeypatch.setattr(compiler, "host_compiler", compiler.host_compiler.__wrapped__)
+    lack(monkeypatch)
     chooser = KernelChooser(torch.device("cpu"), "auto", unsafe_launch=False)
     assert chooser.for_matrices().name == "torch"
-    assert "not cpu: this CPU has neither AVX2" in chooser.reasons
-    with pytest.raises(LoadError, match=r"model.kernel is cpu, .* neither AVX2"):
+    assert f"not cpu: {reason}" in chooser.reasons
+    with pytest.raises(LoadError, match=f"model.kernel is cpu, .* {reason}"):
         KernelChooser(torch.device("cpu"), "cpu", unsafe_launch=False).for_matrices()
 
 
