@@ -102,7 +102,9 @@ def plan_for(
         if not (tensor_placer_for and peers[1:] and (placer := tensor_placer_for(peers))):
             return None
         with suppress(NoRoomError):
-            return plan_on(peers, placer)
+            plan = plan_on(peers, placer)
+            if not (relieve and plan.is_cramped):  # only a layer split can offload
+                return plan
         warn_of_layer_split("the devices have too little memory for their shares")
         return None
 

@@ -105,3 +105,14 @@ def test_a_second_card_is_used_before_the_host(plan_short_of, monkeypatch):
     gpus, options = install(monkeypatch, card(), card()), replace(MIXTURE, autosplit_reserve=())
     plan = plan_load(options, gpus, [whole.needed - 1, GIB]).plan
     assert (plan.split, plan.offload) == ("layer", None)
+
+
+def test_a_tensor_split_with_next_to_no_context_gives_way_to_it(plan_short_of, monkeypatch):
+    gpus = install(monkeypatch, card(), card())
+    options = replace(MIXTURE, chunk_size=256, tensor_parallel=True, autosplit_reserve=())
+    free = [share.needed for share in plan_load(options, gpus).plan.shares]
+    unset = replace(options, max_seq_len=None)
+    plan = plan_load(replace(unset, offload=False), gpus, free).plan
+    assert (plan.split, plan.sizes.max_seq_len) == ("tensor", 256)
+    plan = plan_load(unset, gpus, free).plan
+    assert plan.split != "tensor" and plan.offload
