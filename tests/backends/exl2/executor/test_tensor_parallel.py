@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from backends.exl2.executor.loader import load
+from backends.exl2.kernels.cpu.compiler import host_targets
 from backends.exl2.kernels.cuda.exchange import CudaExchange
 from backends.exl2.lora.peft import read_stack
 from backends.exl2.memory import autosplit, load_plan
@@ -122,7 +123,10 @@ def test_grouped_formats_give_the_whole_models_logits(packer, config, setup, tmp
 )
 def test_a_family_gives_the_logits_of_transformers(case, tmp_path):
     expected = save_random(tmp_path, case)
-    assert error(logits_of(split(tmp_path), IDS[:50].tolist()), expected[:50]) < 1e-4
+    # The cpu kernel rounds nothing of an unquantised model.
+    for kernel in ["torch", "cpu"] if host_targets() else ["torch"]:
+        found = logits_of(split(tmp_path, ("cpu", kernel, 0)), IDS[:50].tolist())
+        assert error(found, expected[:50]) < 1e-4
 
 
 def test_a_family_that_cannot_be_split_so_is_split_by_layer(tmp_path, warnings):
