@@ -24,7 +24,7 @@ def main(name=None, *arguments):
     if name in (None, "-h", "--help"):
         print(__doc__)
         for each, docstring in docstrings.items():
-            print(f"  {each:<16}{docstring.splitlines()[0]}")
+            print(f"  {each:<18}{docstring.splitlines()[0]}")
     elif name not in sources:
         likely = "".join(f" Did you mean {it}?" for it in get_close_matches(name, sources, 1))
         sys.exit(f"There is no benchmark {name!r}.{likely} There are: {', '.join(sources)}.")

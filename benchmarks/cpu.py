@@ -13,9 +13,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import psutil
 from load import run
+from make_gguf import write_gguf
 from make_model import SHAPES, write_model
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -24,47 +24,6 @@ from tests.server import running_server
 
 NAME, PROMPT, NEW = "llama3.2-1b", 256, 64
 CORES = psutil.cpu_count(logical=False)
-
-
-def write_gguf(path, shape):
-    """Q4_0 with a Q6_K head: llama.cpp's fastest kind at about our size."""
-    from gguf import GGMLQuantizationType as Kind
-    from gguf import GGUFWriter
-
-    out, random = GGUFWriter(path, "llama"), np.random.default_rng(0)
-    hidden, inner, (queries, keys) = shape.hidden, shape.inner, shape.attention
-    out.add_block_count(shape.layers)
-    out.add_embedding_length(hidden)
-    out.add_feed_forward_length(inner)
-    out.add_context_length(8192)
-    out.add_head_count(queries // shape.head_dim)
-    out.add_head_count_kv(keys // shape.head_dim)
-    out.add_layer_norm_rms_eps(1e-5)
-    out.add_vocab_size(shape.vocab)
-    out.add_tokenizer_model("none")
-
-    def matrix(name, columns, rows, kind=Kind.Q4_0):
-        # A block's weights and bytes, where its scale lies, and a scale that keeps results small.
-        weights, size, at, scale = (32, 18, 0, 0.1) if kind == Kind.Q4_0 else (256, 210, 208, 5e-4)
-        blocks = random.integers(0, 256, (columns, rows // weights, size), dtype=np.uint8)
-        blocks[..., at : at + 2] = np.array([scale / rows**0.5], np.float16).view(np.uint8)
-        out.add_tensor(f"{name}.weight", blocks.reshape(columns, -1), raw_dtype=kind)
-
-    matrix("token_embd", shape.vocab, hidden)
-    matrix("output", shape.vocab, hidden, Kind.Q6_K)
-    out.add_tensor("output_norm.weight", np.ones(hidden, np.float32))
-    sizes = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
-    sizes |= {"attn_output": (hidden, queries), "ffn_down": (hidden, inner)}
-    sizes |= {"ffn_gate": (inner, hidden), "ffn_up": (inner, hidden)}
-    for layer in range(shape.layers):
-        for block in "attn", "ffn":
-            out.add_tensor(f"blk.{layer}.{block}_norm.weight", np.ones(hidden, np.float32))
-        for name, size in sizes.items():
-            matrix(f"blk.{layer}.{name}", *size)
-    out.write_header_to_file()
-    out.write_kv_data_to_file()
-    out.write_tensors_to_file()
-    out.close()
 
 
 def peer(program, model):

@@ -1,4 +1,4 @@
-"""Checks the kernels' logits against torch's, on 20 published models' shapes at two layers each.
+"""Checks the kernels' logits against torch's, on 20 published shapes at two layers each.
 
 usage: published_shapes.py all|NAME...
 
