@@ -201,7 +201,11 @@ def _read_config(
         path = options.folder / "config.json"
         raise LoadError(f"{path} has a bad {fault['loc'][0]}: {fault['msg']}.") from None
     taps = tuple(sorted(config.taps or (2, layers // 2, layers - 3)))
-    if taps[0] < 0 or taps[-1] >= layers or len(set(taps)) < len(taps):
+    # Trainers number a stream by the layer that it enters, or by the one that it leaves. The first
+    # is nearly always the same one, which is 2 or 1 accordingly.
+    if config.taps and taps[0] == 1:
+        taps = tuple(tap + 1 for tap in taps)
+    if taps[0] < 0 or taps[-1] > layers or len(set(taps)) < len(taps):
         raise _mismatch(options, "more layers")
     return config.model_copy(update={"taps": taps}), llama if isinstance(llama, dict) else raw
 

@@ -49,7 +49,8 @@ class Stage:
     def _run(
         self, incoming: Tensor, batch: Batch, caches_only: bool, taps: Mapping[int, Tensor]
     ) -> Tensor:
-        """`forward`, which also copies to `taps` the residual stream that enters those layers."""
+        """`forward`, which also copies to `taps` the residual stream that enters those layers.
+        The head counts as the layer after the last."""
         ops, update = self.ops, None
         residual = self.embedding.apply(ops, batch, incoming) if self.embedding else incoming
         inputs: Sequence[Tensor | None] = [None] * len(self.layers)
@@ -68,6 +69,9 @@ class Stage:
             if features := batch.images.features:
                 features.deepen(residual, index)
         if self.head is not None:
-            return ops.add_norm(residual, update, self.head.norm, self.head.projection.places)
+            hidden = ops.add_norm(residual, update, self.head.norm, self.head.projection.places)
+            if len(self.layers) in taps:
+                taps[len(self.layers)].copy_(residual)
+            return hidden
         ops.add_norm(residual, update, self.layers[-1].mixer_norm, None)  # for the addition
         return residual

@@ -82,7 +82,9 @@ class Eagle3(Recurring):
         super().__init__()
         main, size = model.config, model.config.hidden_size
         self.speculators, layers = speculators, main.num_hidden_layers
-        self.taps = (0, 1, 5) if speculators else (2, layers // 2, layers - 3)
+        self.taps = (0, 1, layers) if speculators else (2, layers // 2, layers - 3)
+        # Transformers gives the last stream only after its norm.
+        model.model.norm.register_forward_pre_hook(lambda _, x: setattr(self, "last", x[0]))
         self.llama = transformers.LlamaConfig(
             hidden_size=size,
             intermediate_size=160,
@@ -108,7 +110,7 @@ class Eagle3(Recurring):
         return self.embed_tokens(ids) if self.speculators else super().embed(model, ids)
 
     def states_of(self, hidden_states):
-        streams = [hidden_states[layer] for layer in self.taps]
+        streams = [(*hidden_states[:-1], self.last)[layer] for layer in self.taps]
         if self.speculators:
             streams = [norm(x) for norm, x in zip(self.fc_norm, streams, strict=True)]
         return self.fc(torch.cat(streams, dim=-1))

@@ -114,6 +114,17 @@ def test_a_head_for_another_model_is_refused(pairs, model, head, changes, compla
         head_of(pairs(model).options.folder, draft=DraftOptions(folder))
 
 
+@pytest.mark.parametrize(
+    ("listed", "taps"), [([1, 3, 4], (2, 4, 5)), ([2, 4, 5], (2, 4, 5)), ([4, 6, 8], (4, 6, 8))]
+)
+def test_eagle3_numbers_a_stream_by_the_layer_before_or_after_it(pairs, listed, taps, tmp_path):
+    options = pairs("eagle3").options
+    folder = shutil.copytree(options.speculation.draft.folder, tmp_path / "head")
+    edit_config(folder, eagle_config={"eagle_aux_hidden_state_layer_ids": listed})
+    speculation = replace(options.speculation, draft=DraftOptions(folder))
+    assert plan_load(replace(options, speculation=speculation), HOST).draft_head.taps == taps
+
+
 def test_an_assistant_must_be_beside_the_caches_that_it_reads(pairs):
     with pytest.raises(LoadError, match="cache of the model's layer 0, which must be whole"):
         plan_load(replace(pairs("assistant").options, gpu_split=(0.001, 1)), 2 * HOST)
