@@ -51,8 +51,8 @@ class Exl2Matrix:
             raise ValueError("its scales do not match its weights")
 
         bits, starts = groups.numpy().view(np.uint16).astype(np.int64).reshape(-1, 2).T
-        lengths = np.diff(starts, append=len(words))
-        if not np.isin(bits, WIDTHS).all() or (np.diff(bits) > 0).any():
+        lengths = np.append(starts[1:], len(words)) - starts
+        if not set(bits.tolist()).issubset(WIDTHS) or (bits[1:] > bits[:-1]).any():
             raise ValueError("its bit widths are not those of EXL2")
         if not count or starts[0] or (lengths <= 0).any() or (lengths % bits).any():
             raise ValueError("its groups do not cover its weights")
