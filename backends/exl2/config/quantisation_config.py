@@ -16,6 +16,7 @@ _METHODS = {
     "exl3",
     "gptq",
     "awq",
+    "auto-round",
     "marlin",
     "compressed-tensors",
     "fp8",
@@ -29,7 +30,8 @@ _LAYOUTS = {
     *("gemm", "exllama", "ipex"),  # AWQ: the last two name kernels that read the first
     *("pack-quantized", "float-quantized", "int-quantized", "naive-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
-    *("nvfp4", "w4a16_nvfp4", "mxfp4", "w4a16_mxfp4"),  # Model Optimizer's
+    *("nvfp4", "w4a16_nvfp4", "mxfp4", "w4a16_mxfp4"),  # Model Optimizer's, as the next two are
+    *("fp8_per_channel_per_token", "mixed_precision"),
     *("dense", "mixed-precision"),
 }
 # Any other would pass for 3inst, which no tensor marks. Older folders name none.
@@ -85,6 +87,9 @@ def _refusal(settings: dict[str, Any], layouts: set[str]) -> str | None:
         return f"is quantised with {method}, which Tortie lacks: {CURE}"
     if method == "exl3" and (codebook := settings.get("codebook")) not in _EXL3_CODEBOOKS:
         return f"has EXL3's {codebook} codebook, which Tortie lacks: {CURE}"
+    # Some of its other packings have GPTQ's tensors too, but zeros that would be misread.
+    if method == "auto-round" and settings.get("packing_format") != "auto_round:auto_gptq":
+        return f"has a packing of AutoRound's other than GPTQ, which Tortie lacks: {CURE}"
     if layouts & {"gemv", "gemv_fast", "llm-awq"}:
         return "is in AWQ's GEMV layout, which Tortie lacks: download the model's GEMM version"
     if unknown := layouts - _LAYOUTS:

@@ -26,6 +26,7 @@ FOR_EXLLAMAV2 = [
     "auto-gptq/4-bit-one-group",
     "auto-gptq/marlin",
     "auto-gptq/marlin-one-group",
+    "auto-round/gptq",
     "autoawq/gemm",
     "autoawq/marlin",
     "compressed-tensors/w4a16-act-order",

@@ -94,6 +94,19 @@ def test_settings_in_a_file_of_their_own(name, file, settings, tiny_as, tmp_path
     assert difference(folder, twin) < 1e-5
 
 
+def test_model_optimizer_may_mix_fp8_and_nvfp4(tmp_path):
+    algorithms = {"self_attn": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "W4A16_NVFP4"}}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+
+    def packer(weight):
+        return FORMATS["fp8" if weight.shape == (256, 256) else "nvfp4"][0](weight)
+
+    config |= {"quantized_layers": algorithms}
+    assert (
+        difference(*write_model(FIXTURES / "tiny-chat-fp16", tmp_path / "m", packer, config)) < 1e-5
+    )
+
+
 @pytest.mark.parametrize("stale", [{"quant_method": "hqq"}, FORMATS["fp8"][1]], ids=str)
 def test_an_exl2_folder_may_keep_the_settings_of_its_source(stale, tmp_path):
     folder = shutil.copytree(FIXTURES / "tiny-chat-4.5bpw", tmp_path / "model")

@@ -33,6 +33,7 @@ def refusal(folder):
     ("settings", "words"),
     [
         ({"quant_method": "exl3", "codebook": "mul2"}, "EXL3's mul2 codebook"),
+        ({"quant_method": "auto-round", "packing_format": "auto_round"}, "AutoRound's"),
         ({"quant_method": "hqq"}, "quantised with hqq"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV layout"),
         ({"quant_method": "awq", "version": "gemv_fast"}, "GEMV layout"),
