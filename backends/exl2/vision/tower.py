@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, scaled_dot_product_attention
 from transformers.initialization import no_init_weights
 
+from backends.exl2.kernels.cuda.sums import SUMS_LOCK
 from backends.exl2.kernels.devices import on_device
 from backends.exl2.vision.spec import TowerSpec, tower_dtype
 from common.errors import LoadError
@@ -53,7 +54,7 @@ class Tower:
 
     def encode(self, image: Image) -> Tensor:
         """The image's features in host memory: [1 + DeepStack's layers, features, hidden]."""
-        with torch.inference_mode(), on_device(self._device):
+        with torch.inference_mode(), on_device(self._device), SUMS_LOCK:
             features = torch.cat([self._encode(view) for view in image.views], dim=1)
         return features.view(len(features), image.features, self._hidden)
 
@@ -179,7 +180,11 @@ def _pace(model: nn.Module, device: torch.device) -> None:
 
     def wait(*unused: object) -> None:
         ends.append(torch.cuda.current_stream(device).record_event())
-        ends[0].synchronize()
+        SUMS_LOCK.release()  # a long step may need it meanwhile
+        try:
+            ends[0].synchronize()
+        finally:
+            SUMS_LOCK.acquire()
 
     for blocks in model.modules():
         for block in blocks if isinstance(blocks, nn.ModuleList) else ():

@@ -1,6 +1,7 @@
 """How the products of long steps are summed. Short ones always take our own kernels."""
 
 from enum import Enum, auto
+from threading import Lock
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch.nn.functional import linear
 MOST_PACKED_TOKENS = 256
 # Their tensor cores run at half their rate when they sum in FP32. Other cards' lose nothing.
 _FASTER_IN_FP16 = "GeForce RTX"
+# Torch's switch for FP16 sums is the whole process's. It is on only while this is held, so a
+# thread whose sums must stay in FP32 holds it too.
+SUMS_LOCK = Lock()
 
 
 class Sums(Enum):
@@ -33,9 +37,9 @@ class Sums(Enum):
         # This spares an MLP's last matrix, which has the longest sums and the largest results.
         if self is not Sums.FP16 or rows > columns:
             return linear(x, weights, bias)
-        # The switch is the whole process's, but no other thread multiplies in FP16.
-        torch.backends.cuda.matmul.allow_fp16_accumulation = True
-        try:
-            return linear(x, weights, bias)
-        finally:
-            torch.backends.cuda.matmul.allow_fp16_accumulation = False
+        with SUMS_LOCK:
+            torch.backends.cuda.matmul.allow_fp16_accumulation = True
+            try:
+                return linear(x, weights, bias)
+            finally:
+                torch.backends.cuda.matmul.allow_fp16_accumulation = False

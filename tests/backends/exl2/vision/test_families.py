@@ -1,6 +1,7 @@
 """Each family with images, against Transformers."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ import torch
 from backends.engine.scheduling.images import readable_end
 from backends.engine.scheduling.pages import pages_for
 from backends.engine.scheduling.sequence import Sequence
+from backends.exl2.kernels.cuda.sums import SUMS_LOCK
+from backends.exl2.memory.load_plan import plan_load
 from backends.exl2.vision import tower
+from common.protocol.loading import LoadOptions
 from tests.backends.exl2.factories import chunk_of, error, step_of
 from tests.backends.exl2.vision.support import STORY, Built, Seer, assert_as_transformers
 from tests.vision_models import MODELS, build_vision_model, noise
@@ -103,3 +107,19 @@ def test_a_tower_that_overflows_fp16_turns_to_bf16(tmp_path, device, monkeypatch
     expected = model.logits(request.prompt, PICTURES[:1])
     assert error(logits_in_chunks(seer, request, 29), expected) < 0.03
     assert sum("now runs in BF16" in line for line in log) == 1
+
+
+def test_a_tower_keeps_fp16_sums_off_and_lets_steps_have_them_between_blocks(built, monkeypatch):
+    def note(*unused):
+        held.append(SUMS_LOCK.locked())
+
+    stream = SimpleNamespace(record_event=lambda: SimpleNamespace(synchronize=note))
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    held, cpu = [], torch.device("cpu")
+    spec = plan_load(LoadOptions(built("qwen2.5").folder), [cpu]).tower
+    made = tower.Tower(spec, cpu)
+    tower._pace(made._model, cpu)
+    for block in made._model.visual.blocks:
+        block.mlp.register_forward_hook(note)
+    made.encode(spec.layout.prepare(PICTURES[0]))
+    assert held == [True, False] * 2 and not SUMS_LOCK.locked()
