@@ -68,8 +68,8 @@ class ModelRunner:
         self._graphs = [self._capture(stage, info, hidden) for stage in stages if self._shapes]
         graph_rows = max((own.rows for own in self._shapes), default=0)
         self._ordered_rows = sys.maxsize if info.deterministic else graph_rows
-        # Recurrent layers may round by where their chunk starts.
-        self.invariant_rows = 0 if info.states else self._ordered_rows
+        is_invariant = all(layer.is_invariant for stage in stages for layer in stage.layers)
+        self.invariant_rows = self._ordered_rows if is_invariant else 0
 
     def _capture(self, stage: Stage, info: ModelInfo, hidden: int) -> StageGraphs:
         device, rows = stage.ops.device, max(self._shapes).rows

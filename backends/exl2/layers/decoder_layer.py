@@ -46,6 +46,7 @@ class DecoderLayer(NamedTuple):
     side_experts: SideExperts | None = None
     stream_scale: float = 1.0  # of the whole residual stream, at its end
     input_gate: InputGate | None = None
+    is_invariant: bool = False  # a token gets the same bits in any step that a graph can hold
 
     @property
     def is_host_bound(self) -> bool:
@@ -96,6 +97,7 @@ def build_layer(
 
     fast = [group for group in weights.groups if kernels.for_matrices(*group) is kernels.preferred]
     kernels.preferred.expect([matrix for group in fast for matrix in group])
+    all_fast = len(fast) == len(weights.groups)
     side_experts = input_gate = None
     if weights.input_gate:
         input_gate = build_input_gate(weights.input_gate, spec.mlp.activation, kernels)
@@ -111,7 +113,16 @@ def build_layer(
         side_experts=side_experts,
         stream_scale=weights.stream_scale,
         input_gate=input_gate,
+        is_invariant=_is_invariant(weights, kernels, all_fast),
     )
+
+
+def _is_invariant(weights: LayerWeights, kernels: Kernels, all_fast: bool) -> bool:
+    # A recurrent layer may round by where its chunk starts, and cuBLAS by the step's length.
+    if weights.delta or weights.latent:
+        return False
+    is_packed = all_fast and kernels.preferred.name == "cuda" and not weights.input_gate
+    return is_packed or kernels.is_deterministic
 
 
 def _build_mixer(spec: LayerSpec, weights: LayerWeights, kernels: Kernels, memory: Tensor) -> Mixer:

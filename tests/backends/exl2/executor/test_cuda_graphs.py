@@ -29,6 +29,7 @@ from tests.backends.engine.harness import Bench
 from tests.backends.exl2.conversion.test_convert import save_original
 from tests.backends.exl2.executor.test_tensor_parallel import logits_of
 from tests.backends.exl2.factories import FIXTURES, error
+from tests.backends.exl2.formats import packers
 from tests.vision_models import build_vision_model
 
 
@@ -120,6 +121,22 @@ def test_graphs_reply_as_single_launches_do(kind, tmp_path, request):
     assert [token.id for token in found] == [token.id for token in expected]
     logprobs = [[token.score.logprob for token in each] for each in (found, expected)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=0.01)
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("4.5bpw", 4), ("fp16", 0), ("fp16 MLPs", 0)])
+def test_a_last_page_is_a_chunk_of_its_own_if_any_layer_needs_cublas(
+    kind, rows, tmp_path, recorded_graphs, monkeypatch
+):
+    """Or a short prompt would round one way when it is new, and another when it is cached."""
+    folder = FIXTURES / f"tiny-chat-{kind.split()[0]}"
+    if kind == "fp16 MLPs":
+        gptq = packers.gptq, packers.GPTQ
+        folder, _ = packers.write_model(folder, tmp_path / "gptq", *gptq, keys="self_attn")
+    monkeypatch.setattr(cuda_graphs, "GRAPH_ROWS", (4,))
+    monkeypatch.setattr(cuda_graphs, "PREFILL_ROWS", ())
+    loaded = load(LoadOptions(folder, max_seq_len=256), devices=[torch.device("cpu")])
+    assert loaded.info.kernel == ("torch" if kind == "fp16" else "cuda")
+    assert loaded.runner.invariant_rows == rows
 
 
 def test_a_tensor_split_replays_its_exchanges(recorded_graphs, monkeypatch):
