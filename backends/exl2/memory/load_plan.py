@@ -83,6 +83,11 @@ def plan_load(
             "decides whether offloaded weights meet the CPU or the GPU, which round differently."
         )
     main = ModelSpec.read(options, reader)
+    if options.deterministic and main.shape.latent:
+        raise LoadError(
+            "model.deterministic cannot be kept with latent attention, two of whose products "
+            "round by the step's length. Turn it off to load this model."
+        )
     draft = _read_useful_draft(options, main, devices[0])
     plan_with = partial(_plan, options, devices, free_bytes, reader, main)
     if not draft or options.speculation.draft or options.speculation.mtp:

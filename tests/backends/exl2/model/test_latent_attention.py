@@ -96,6 +96,11 @@ def test_quantising_at_the_load_leaves_only_the_expansion(folder):
     assert not layer.latent.expansion.is_quantised
 
 
+def test_deterministic_is_refused_since_it_would_not_hold(folder):
+    with pytest.raises(LoadError, match="cannot be kept with latent attention"):
+        load(LoadOptions(folder, deterministic=True), devices=[CPU])
+
+
 def in_fp8(block, decoded, tensors):
     """With a scale for each `block`, or as Mistral has it: for each matrix and each expert."""
     packed = dict(tensors)
