@@ -67,6 +67,7 @@ def _fingerprint(
         info.cache_mode,
         head and (head.cache_mode, head.rope_scale, head.rope_alpha),
         info.kernel,
+        options.fp16_sums,
         sorted({(stage.ops.name, str(stage.ops.dtype)) for stage in stages}),
         # A tensor split has a cache for each device's heads.
         [[it.shape[1:] for it in own] for own in _caches(stages).values()],

@@ -194,6 +194,7 @@ def test_the_disk_serves_only_a_model_whose_pages_would_be_the_same(tmp_path):
     assert cached(CPU, CPU, gpu_split=(0.006, 1), max_seq_len=512, chunk_size=256) == 32
     assert cached(CPU, CPU, tensor_parallel=True) == 0
     others = {"cache_mode": "Q8", "rope_scale": 2, "rope_alpha": 2, "quantize": "int8"}
+    others["fp16_sums"] = True
     assert {key: cached(**{key: value}) for key, value in others.items()} == dict.fromkeys(
         others, 0
     )
