@@ -67,8 +67,11 @@ def test_crowding_caching_cancelling_and_guessing_change_no_reply(seed, overlapp
     chance = random.Random(seed)
     shared = [chance.randrange(4, 990) for _ in range(40)]
     requests = [random_request(chance, shared) for _ in range(10)]
+    runner = ScriptedRunner(overlapping)
+    runner.invariant_rows = 32 if seed >= 4 else 0
     crowded = Bench.scripted(
-        overlapping,
+        runner=runner,
+        deterministic=seed % 2 == 1,
         draft=ScriptedRunner(overlapping, noise=0.1) if seed % 3 == 1 else None,
         speculation=Speculation(ngram=seed % 3 == 2, ngram_match_min=1),
         max_seq_len=80,
