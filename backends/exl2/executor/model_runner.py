@@ -53,8 +53,9 @@ class ModelRunner:
         self.stages = stages
         self.vision = vision
         self._head = stages[-1].head
-        # A chunk's working memory is more than so many elements of keys need on their way.
-        self._shifted_at_once = info.chunk_size * hidden
+        # A chunk's working memory is more than so many elements of keys need on their way. The
+        # norm has the model's own width, where `hidden` also counts what a draft head reads.
+        self._shifted_at_once = info.chunk_size * len(self._head.norm.weight)
         self._last_device = stages[-1].ops.device
         self.sampling = stages[-1].ops.sampling
         self._spare_page = info.cache_size // PAGE_SIZE  # the caches have one page beyond the pool

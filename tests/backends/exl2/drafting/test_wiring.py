@@ -12,6 +12,7 @@ from backends.engine.speculation.draft_sampler import DraftSampler
 from backends.exl2.executor import model_runner
 from backends.exl2.executor.head_runner import HeadRunner
 from backends.exl2.executor.micro_batches import invariant_parts
+from backends.exl2.spec.model import ModelSpec
 from common.protocol.generation import GenerationRequest
 from common.protocol.loading import Speculation, TierOptions
 from common.protocol.sampling import SamplerSettings
@@ -148,3 +149,13 @@ def test_its_cache_moves_with_a_context_shift(pairs, monkeypatch):
     assert not bench.failures
     assert shift.distance == 32 and before[shift.sources[0]].any()
     assert torch.equal(values[[*shift.targets]], before[[*shift.sources[: len(shift.targets)]]])
+
+
+def test_taps_do_not_widen_what_a_shift_moves_at_once(pairs, monkeypatch):
+    options, sizes = pairs("eagle3").options, []
+    bench = bench_for(options)
+    monkeypatch.setattr(model_runner, "shift_caches", lambda layers, it, size: sizes.append(size))
+    bench.run(replace(request(0, 200, tokens=1), context_shift=True))
+    prompt = [*IDS[:20].tolist(), *IDS[52:210].tolist()]
+    bench.run(GenerationRequest(prompt, HOT, 1, context_shift=True))
+    assert set(sizes) == {options.chunk_size * ModelSpec.read(options).shape.hidden}
