@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from common.errors import LoadError
 
 _CURE = "Repair the file, or download the model again."
@@ -42,6 +44,12 @@ def read_config(folder: Path, required: bool = True) -> dict[str, Any]:
     if required and not path.exists():
         raise LoadError(why_no_config(folder))
     return read_json(path)
+
+
+def bad_key(place: Path, error: ValidationError) -> LoadError:
+    """The error that names the first key at fault in a config that was read from `place`."""
+    fault = error.errors()[0]
+    return LoadError(f"{place} has a bad {fault['loc'][0]}: {fault['msg']}.")
 
 
 def stated_context(folder: Path) -> int | None:

@@ -20,7 +20,7 @@ from backends.exl2.config.hf_config import (
 )
 from backends.exl2.config.rope import Rope, read_rope
 from common.errors import LoadError
-from common.storage.model_files import text_config
+from common.storage.model_files import bad_key, text_config
 
 
 class Activation(IntEnum):
@@ -228,8 +228,7 @@ def parse_architecture(raw: RawConfig, folder: Path) -> Architecture:
             return _describe_latent(name, family, config, config.kv_lora_rank)
         return _describe(name, family, config)
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise LoadError(f"{path} has a bad {fault['loc'][0]}: {fault['msg']}.") from None
+        raise bad_key(path, error) from None
     except ValueError as error:
         raise LoadError(f"Cannot run the model in {folder}: {error}.") from None
 

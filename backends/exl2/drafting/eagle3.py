@@ -29,6 +29,7 @@ from backends.exl2.spec.parameters import Norm, Update
 from backends.exl2.spec.weights import WeightReader, Weights
 from common.errors import LoadError
 from common.protocol.loading import DraftHeadKind, DraftOptions
+from common.storage.model_files import bad_key
 
 _RENAMES = (r"^model\.", ""), (r"^midlayer\.", "layers.0.")
 _TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -197,9 +198,7 @@ def _read_config(
     try:
         config = Eagle3Config.model_validate(defaults | without_nulls(raw))
     except ValidationError as error:
-        fault = error.errors()[0]
-        path = options.folder / "config.json"
-        raise LoadError(f"{path} has a bad {fault['loc'][0]}: {fault['msg']}.") from None
+        raise bad_key(options.folder / "config.json", error) from None
     taps = tuple(sorted(config.taps or (2, layers // 2, layers - 3)))
     # Trainers number a stream by the layer that it enters, or by the one that it leaves. The first
     # is nearly always the same one, which is 2 or 1 accordingly.

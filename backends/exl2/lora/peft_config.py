@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from common.errors import LoadError
-from common.storage.model_files import read_json
+from common.storage.model_files import bad_key, read_json
 
 MERGE_INSTEAD = "Merge the adapter into its model, with PEFT's merge_and_unload, and serve that"
 
@@ -57,8 +57,7 @@ class PeftConfig(BaseModel):
         try:
             return cls.model_validate(raw)
         except ValidationError as error:
-            fault = error.errors()[0]
-            raise LoadError(f"{path} has a bad {fault['loc'][0]}: {fault['msg']}.") from None
+            raise bad_key(path, error) from None
 
     def rank(self, module: str) -> int:
         ranks = (rank for key, rank in self.rank_pattern.items() if self._names(key, module))

@@ -20,7 +20,7 @@ from backends.exl2.vision.families import VisionConfig, VisionFamily, vision_fam
 from common.errors import LoadError
 from common.protocol.image_layouts import ImageLayout
 from common.protocol.loading import LoadOptions
-from common.storage.model_files import read_config, read_json
+from common.storage.model_files import bad_key, read_config, read_json
 
 # What only some releases of Transformers put into a tower's names.
 _OPTIONAL_PARTS = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
@@ -65,8 +65,7 @@ class TowerSpec:
         try:
             config = family.config(raw, _processor(folder))
         except ValidationError as error:
-            fault = error.errors()[0]
-            raise LoadError(f"{folder} has a bad {fault['loc'][0]}: {fault['msg']}.") from None
+            raise bad_key(folder, error) from None
         if config.mrope_section and 2 * sum(config.mrope_section) != shape.rotary_dim:
             raise LoadError(f"{folder} has an mrope_section that does not suit its heads.")
         return cls(shape, raw, family, config, checkpoint, keys, _count(checkpoint, keys.values()))
