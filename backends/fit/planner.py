@@ -94,8 +94,7 @@ def _cards_to_imagine(machine: Machine, real: list[torch.device]) -> list[tuple[
 def _seconds_for_a_token(planned: LoadPlan, bandwidth: float) -> float:
     """How long a step reads weights for one reply: of a mixture's experts, only a share."""
     model, total = planned.main.model, 0.0
-    experts = model.shape.experts
-    unread = 1 - experts.per_token / experts.count if experts else 0
+    unread = 1 - model.shape.expert_share
     # Each of a tensor split's n devices reads an nth of every layer, and all read at once.
     sharers = len(planned.main.parts) if planned.main.division else 1
     for kernels, layers, has_head in planned.main.parts:

@@ -1,7 +1,7 @@
 """A step as plain data: all that passes from the scheduler to the devices."""
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,6 +84,11 @@ def snapshot(scheduled: Collection[tuple[Sequence, int]]) -> SchedulerOutput:
     chunks = tuple(sorted([_chunk(*entry) for entry in scheduled], key=_kernel_order))
     is_read = any(c.last for c in chunks) or any(sequence.unscored for sequence, _ in scheduled)
     return SchedulerOutput(chunks, caches_only=not is_read)
+
+
+def count_sampled(chunks: Iterable[Chunk]) -> int:
+    """How many chunks there are up to the last one that gives a next token."""
+    return max((count for count, chunk in enumerate(chunks, 1) if chunk.last), default=0)
 
 
 def _kernel_order(chunk: Chunk) -> tuple[bool, bool]:

@@ -181,6 +181,11 @@ class Architecture:
     latent: LatentShape | None = None  # then `kv_heads` and `head_dim` describe what is cached
 
     @property
+    def expert_share(self) -> float:
+        """The part of a mixture's experts that a token is routed to, or 1 without experts."""
+        return self.experts.per_token / self.experts.count if self.experts else 1.0
+
+    @property
     def value_dim(self) -> int:
         """Of a cached value."""
         return self.latent.rank if self.latent else self.head_dim

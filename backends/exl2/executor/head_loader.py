@@ -40,7 +40,7 @@ def load_head(
         rope_scale=head.model.rope_scale,
         rope_alpha=head.model.rope_alpha or 1,
         cache_mode=head.model.cache_mode,
-        cache_bytes=sum(layer.mixer.cache_bytes for layer in stage.layers),
+        cache_bytes=stage.cache_bytes,
         expert_bytes=size_of_experts(head.model, kernels, layers),
         expert_share=info.expert_share,
         window_cache_size=window_cache_size,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from backends.engine.scheduling.step import Chunk, SchedulerOutput, Shift
+from backends.engine.scheduling.step import Chunk, SchedulerOutput, Shift, count_sampled
 from backends.exl2.drafting.head import DraftStage
 from backends.exl2.executor.model_runner import ModelRunner
 from backends.exl2.kernels.devices import on_device
@@ -26,7 +26,7 @@ class HeadRunner(ModelRunner):
 
     def follow(self, chunks: Sequence[Chunk], sampled: Tensor | None, hidden: Tensor) -> Tensor:
         chunks = [_with_next_features(chunk) if images_in(chunk) else chunk for chunk in chunks]
-        count = max((index for index, chunk in enumerate(chunks, 1) if chunk.last), default=0)
+        count = count_sampled(chunks)
         rows = sum(chunk.size for chunk in chunks[:count])
         states_of = self._stage.wiring.states_of
         with on_device(hidden.device):

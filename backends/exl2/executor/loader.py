@@ -164,7 +164,7 @@ def _build_stages(
             )
         stages.append(tapped(stage, layers.start, taps, model.shape.hidden) if taps else stage)
         if device.type == "cuda":
-            gpu_bytes += _allocated(device) - before - _cache_bytes(stage)
+            gpu_bytes += _allocated(device) - before - stage.cache_bytes
         if division:
             model = _with_table_of(stage, model)
     return stages, gpu_bytes
@@ -195,9 +195,9 @@ def _describe(
         rope_scale=model.rope_scale,
         rope_alpha=model.rope_alpha or 1,
         cache_mode=model.cache_mode,
-        cache_bytes=sum(map(_cache_bytes, stages)) - state_bytes,
+        cache_bytes=sum(stage.cache_bytes for stage in stages) - state_bytes,
         expert_bytes=expert_bytes,
-        expert_share=shape.experts.per_token / shape.experts.count if shape.experts else 1.0,
+        expert_share=shape.expert_share,
         window_cache_size=sizes.window_cache_size,
         sliding_window=widest(shape.windows),
         states=sizes.states,
@@ -207,10 +207,6 @@ def _describe(
         deterministic=placement.parts[0].kernels.is_deterministic,
         offloaded_bytes=placement.offloaded_bytes,
     )
-
-
-def _cache_bytes(stage: Stage) -> int:
-    return sum(layer.mixer.cache_bytes for layer in stage.layers)
 
 
 def _with_table_of(stage: Stage, model: ModelSpec) -> ModelSpec:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from backends.engine.scheduling.step import Chunk, SchedulerOutput
+from backends.engine.scheduling.step import Chunk, SchedulerOutput, count_sampled
 from backends.exl2.vision.step_images import images_in
 
 LEAST_ROWS = 512
@@ -15,7 +15,7 @@ def invariant_parts(step: SchedulerOutput, most_rows: int) -> list[SchedulerOutp
     chunks = step.chunks
     if not 0 < most_rows < sum(chunk.size for chunk in chunks):
         return [step]
-    sampled = max((index + 1 for index, chunk in enumerate(chunks) if chunk.last), default=0)
+    sampled = count_sampled(chunks)
     parts: list[list[Chunk]] = []
     room = 0
     for chunk in chunks[:sampled]:

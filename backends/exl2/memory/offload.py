@@ -44,8 +44,6 @@ class Offloader:
         self._kernels_on = kernels_on
         self._options = options
         self._chooses_context = not (options.max_seq_len or isinstance(options.cache_size, int))
-        experts = model.shape.experts
-        self._expert_share = experts.per_token / experts.count if experts else 1
 
     @cached_property
     def _moves(self) -> list[_Move]:
@@ -102,7 +100,7 @@ class Offloader:
             sizes = zip(self._moves, self._sizes_on(share.device), strict=True)
             kept = [*sizes][offload.moves :]
             experts = sum(size for it, size in kept if it.are_experts and it.layer in share.layers)
-            read = share.weights - experts * (1 - self._expert_share)
+            read = share.weights - experts * (1 - self._model.shape.expert_share)
             seconds += read / bandwidth_of(own.ops.device)
         logger.info(
             "A token reads {} from RAM, which gives {:.0f} GB/s here, so expect about {:g} "
@@ -136,7 +134,8 @@ class Offloader:
             layers[move.layer] -= size
         largest = max(moves, key=lambda move: move.scratch)
         scratch = max(largest.scratch - kernel.scratch(weights[largest.layer]), 0)
-        read = (it.nbytes * (self._expert_share if it.are_experts else 1) for it in moves)
+        expert_share = self._model.shape.expert_share
+        read = (it.nbytes * (expert_share if it.are_experts else 1) for it in moves)
         offload = Offload(
             count,
             experts=_span([move.layer for move in moves if move.are_experts]),

@@ -38,6 +38,11 @@ class Stage:
         mixers = (layer.mixer.parameters for layer in self.layers)
         return [own.states for own in mixers if isinstance(own, Recurrence)]
 
+    @property
+    def cache_bytes(self) -> int:
+        """The size of its caches and recurrent states together."""
+        return sum(layer.mixer.cache_bytes for layer in self.layers)
+
     def forward(self, incoming: Tensor, batch: Batch, caches_only: bool = False) -> Tensor:
         """Runs the layers on `incoming`: the residual stream, or at first the ids last sampled.
 

@@ -20,7 +20,7 @@ from backends.exl2.kernels.cpu.ir import IrFunction
 from backends.exl2.kernels.cpu.targets import TARGETS, Isa
 from backends.exl2.kernels.matrices import KernelUnavailable
 
-Source = Callable[..., None]  # writes a kernel, given a IrFunction and its constants
+Source = Callable[..., None]  # writes a kernel, given an IrFunction and its constants
 # Memory is passed as its address, and None as 0.
 Argument: TypeAlias = "Tensor | array[int] | int | float | None"
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
