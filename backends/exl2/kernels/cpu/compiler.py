@@ -5,7 +5,7 @@ import struct
 import sys
 from array import array
 from collections.abc import Callable, Hashable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -23,6 +23,7 @@ from backends.exl2.kernels.matrices import KernelUnavailable
 Source = Callable[..., None]  # writes a kernel, given an IrFunction and its constants
 # Memory is passed as its address, and None as 0.
 Argument: TypeAlias = "Tensor | array[int] | int | float | None"
+Launch = Callable[[], None]  # works on what its tensors hold when it is called
 _TORCH_LIBRARY = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
 
 
@@ -35,9 +36,26 @@ class HostKernel:
         self._parallel_for = _parallel_for()
 
     def __call__(self, blocks: int, *arguments: Argument) -> None:
-        threads = min(blocks, torch.get_num_threads())
-        words = array("q", [0, blocks, threads, *map(_word, arguments)])
+        self.bind(blocks, *arguments)()
+
+    def bind(self, blocks: int, *arguments: Argument) -> Launch:
+        """That call, ready to be made any number of times."""
+        words = array("q", [0, blocks, 0, *map(_word, arguments)])
+        return partial(self._launch, words, keep_alive=arguments)
+
+    def _launch(self, words: "array[int]", keep_alive: object) -> None:
+        """`IrFunction` says what the words are."""
+        threads = min(words[1], torch.get_num_threads())
+        words[0], words[2] = 0, threads
         self._parallel_for(0, threads, 1, self._address, words.buffer_info()[0])
+
+
+def in_turn(*launches: Launch) -> Launch:
+    def launch_all() -> None:
+        for launch in launches:
+            launch()
+
+    return launch_all
 
 
 def _word(argument: Argument) -> int:

@@ -3,12 +3,13 @@
 from array import array
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from backends.exl2.config.architecture import Activation
-from backends.exl2.kernels.cpu.compiler import Compiler
+from backends.exl2.kernels.cpu.compiler import Compiler, Launch, in_turn
 from backends.exl2.kernels.cpu.ir import F32, FLOATS, LANES, LINE, IrFunction, Variable
 from backends.exl2.kernels.cpu.packers import HostMatrix, share_coding
 from backends.exl2.kernels.cpu.product import HostProduct, Tiles
@@ -38,15 +39,42 @@ class HostMixture:
 
     def __call__(self, x: Tensor, shares: Tensor, chosen: Tensor) -> Tensor:
         """Takes float32 tokens, and what `choose_experts` gives for them."""
-        (tokens, width), per_token = x.shape, shares.shape[1]
+        y = torch.empty(x.shape)
+        self.bind(x.contiguous(), shares.contiguous(), chosen, y)()
+        return y
+
+    def bind(self, x: Tensor, shares: Tensor, chosen: Tensor, y: Tensor) -> Launch:
+        """Takes contiguous tensors, of which `y` gets the result."""
+        tokens, per_token = shares.shape
+        if tokens != 1:
+            return partial(self._mix_sorted, x, shares, chosen, y)
+        # One token's experts have a row each, so nothing but their numbers changes between calls.
+        tiles, experts = Tiles.of([(0, 1)] * per_token), chosen.numpy()[0]
+
+        def name_experts() -> None:
+            tiles.table[::3] = array("i", map(int, experts.tolist()))
+
+        return in_turn(name_experts, self._bind_tiles(x, shares, y, tiles, range(per_token)))
+
+    def _mix_sorted(self, x: Tensor, shares: Tensor, chosen: Tensor, y: Tensor) -> None:
+        """Brings each expert's tokens together, so that its weights are read once."""
         experts = [int(expert) for own in chosen.tolist() for expert in own]
         order = sorted(range(len(experts)), key=experts.__getitem__)
-        rows = array("i", sorted(range(len(order)), key=order.__getitem__))
-        tiles = Tiles.of(sorted(Counter(experts).items()))
+        self._bind_tiles(x, shares, y, Tiles.of(sorted(Counter(experts).items())), order)()
+
+    def _bind_tiles(
+        self, x: Tensor, shares: Tensor, y: Tensor, tiles: Tiles, order: Sequence[int]
+    ) -> Launch:
+        """Row r of the tiles is choice `order[r]`, counted through all the tokens."""
+        (tokens, width), per_token = x.shape, shares.shape[1]
         sources = array("i", [choice // per_token for choice in order])
-        results, y = self._outer(self._inner(x, tiles, sources), tiles), torch.empty(tokens, width)
-        self._combine(tokens, results, rows, shares.contiguous(), per_token, width, y)
-        return y
+        rows = array("i", sorted(range(tiles.rows), key=order.__getitem__))
+        inner, results = (torch.empty(tiles.rows, it.columns) for it in (self._inner, self._outer))
+        return in_turn(
+            self._inner.bind(x, inner, tiles, sources),
+            self._outer.bind(inner, results, tiles),
+            self._combine.bind(tokens, results, rows, shares, per_token, width, y),
+        )
 
 
 def combine(f: IrFunction) -> None:

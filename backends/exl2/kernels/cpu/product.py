@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from backends.exl2.config.architecture import Activation
-from backends.exl2.kernels.cpu.compiler import Compiler
+from backends.exl2.kernels.cpu.compiler import Compiler, Launch, in_turn
 from backends.exl2.kernels.cpu.multiply import TILE_ROWS, block_columns, multiply, prepare
 from backends.exl2.kernels.cpu.packers import HostMatrix
 
@@ -54,25 +54,31 @@ class HostProduct:
         self._addresses = array("Q", [matrix.memory.data_ptr() for matrix in every])
         coding, self._parts = every[0].layout.coding, len(experts[0])
         self._row_bytes = max(matrix.layout.header.units for matrix in every) * coding.input_bytes
-        self._places, self._columns = array("i"), 0
+        self._places, self.columns = array("i"), 0
         for part, matrix in enumerate(experts[0]):
             for column in range(0, matrix.layout.columns, block_columns(coding)):
-                self._places.extend((part, column, self._columns + column))
-            self._columns += matrix.layout.columns
+                self._places.extend((part, column, self.columns + column))
+            self.columns += matrix.layout.columns
         widths = tuple(sorted({width for matrix in every for width in matrix.widths}))
         self._prepare = compiler.kernel(prepare, coding, activation)
         self._multiply = compiler.kernel(multiply, compiler.target, coding, widths)
 
-    def __call__(
-        self, x: Tensor, tiles: Tiles | None = None, sources: "array[int] | None" = None
-    ) -> Tensor:
-        """Takes float32 [tokens, inputs]. Row r of the tiles is token `sources[r]`, or else r."""
+    def __call__(self, x: Tensor) -> Tensor:
+        """Takes float32 [tokens, inputs]."""
+        y = torch.empty(x.shape[0], self.columns)
+        self.bind(x.contiguous(), y)()
+        return y
+
+    def bind(
+        self, x: Tensor, y: Tensor, tiles: Tiles | None = None, sources: "array[int] | None" = None
+    ) -> Launch:
+        """Takes contiguous tensors. Row r of the tiles and `y` is token `sources[r]`, or else r."""
         tokens, width = x.shape
         table, rows, height = tiles or _plain_tiles(tokens)
         count, across, parts = len(table) // 3, len(self._places) // 3, self._parts
         prepared = torch.empty(rows * parts * self._row_bytes, dtype=torch.uint8)
-        y = torch.empty(rows, self._columns)
-        shared = self._addresses, parts, table, prepared.data_ptr(), self._row_bytes
-        self._prepare(count * parts * height, *shared, height, sources, x.contiguous(), width)
-        self._multiply(count * across, *shared, across, self._places, y, self._columns)
-        return y
+        shared = self._addresses, parts, table, prepared, self._row_bytes
+        return in_turn(
+            self._prepare.bind(count * parts * height, *shared, height, sources, x, width),
+            self._multiply.bind(count * across, *shared, across, self._places, y, self.columns),
+        )

@@ -79,11 +79,11 @@ class OffloadKernel(MatrixKernel):
         if not share_coding(matrices):
             return super().joined(matrices)
         packed, stream, trips = [*map(self._arena.pack, matrices)], self._stream, self._trips
-        product, width = HostProduct(self._compiler, [packed]), sum(it.columns for it in matrices)
+        product = HostProduct(self._compiler, [packed])
 
         def apply(x: Tensor) -> Tensor:
             if len(x) <= MOST_HOST_ROWS or not stream:
-                return trips.call(product, [x], width)
+                return trips.call(product.bind, [x], product.columns)
             first, *others = (stream(matrix, x) for matrix in packed)
             return torch.cat([first, *others], dim=1) if others else first
 
@@ -101,7 +101,8 @@ class OffloadKernel(MatrixKernel):
         mixture = HostMixture(self._compiler, packed, activation)
 
         def mix(x: Tensor, logits: Tensor, by_expert: Tensor | None) -> Tensor:
-            return trips.call(mixture, [x, *choose_experts(logits, by_expert, choice)], x.shape[1])
+            shares, chosen = choose_experts(logits, by_expert, choice)
+            return trips.call(mixture.bind, [x, shares, chosen], x.shape[1])
 
         if not self._stream:
             return ExpertMlps([], mix, sys.maxsize)

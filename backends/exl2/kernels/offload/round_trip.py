@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from backends.exl2.kernels.cpu.compiler import Launch
 from backends.exl2.kernels.cuda.launcher import Launcher
 from backends.exl2.kernels.devices import wait_for_stream
 from backends.exl2.kernels.piecewise_graph import MOST_HOST_ROWS, run_on_host
@@ -20,21 +21,27 @@ class RoundTrips:
         self._launcher = launcher
         self._buffer = cache(self._new_buffer)
 
-    def call(self, function: Callable[..., Tensor], inputs: Sequence[Tensor], width: int) -> Tensor:
-        """`function` takes and gives float32 [tokens, ...], and its result has `width` columns.
-        That comes back in the type of the first input."""
+    def call(self, bind: Callable[..., Launch], inputs: Sequence[Tensor], width: int) -> Tensor:
+        """`bind` takes the inputs and then a result of `width` columns, all as contiguous float32
+        [tokens, ...]. That result comes back in the type of the first input."""
         tokens, dtype = len(inputs[0]), inputs[0].dtype
         if tokens > MOST_HOST_ROWS or not self._launcher:
-            return function(*(x.float().cpu() for x in inputs)).to(self._device).to(dtype)
+            result = torch.empty(tokens, width)
+            bind(*(x.float().cpu().contiguous() for x in inputs), result)()
+            return result.to(self._device).to(dtype)
 
         widths = *(x.shape[1] for x in inputs), width
         *arguments, result = (self._buffer(*key)[:tokens] for key in enumerate(widths))
         for argument, x in zip(arguments, inputs, strict=True):
             argument.copy_(x.float(), non_blocking=True)
+        # Binding takes long in the cold caches that weights leave. But a launch holds its working
+        # memory, which for more than one token is too much for every graph to keep.
+        kept = bind(*arguments, result) if tokens == 1 else None
 
         def work() -> None:
+            launch = kept or bind(*arguments, result)
             wait_for_stream(self._device)  # which has then also read the last call's result
-            result.copy_(function(*arguments))
+            launch()
 
         run_on_host(work)
         return result.to(self._device, non_blocking=True, copy=True).to(dtype)

@@ -10,6 +10,7 @@ from backends.exl2.kernels.cpu.compiler import host_compiler, host_targets
 from backends.exl2.kernels.cpu.matrices import CpuKernel
 from backends.exl2.kernels.cuda.launcher import CannotPin
 from backends.exl2.kernels.cuda.matrices import CudaKernel
+from backends.exl2.kernels.offload import round_trip
 from backends.exl2.kernels.offload.matrices import OffloadKernel
 from backends.exl2.kernels.piecewise_graph import MOST_HOST_ROWS
 from backends.exl2.spec.weights import MlpWeights
@@ -82,6 +83,22 @@ def test_experts_give_the_same_on_the_cpu_and_streamed(launcher):
         assert error(on_cpu(x.float().cpu(), logits, bias), expected) < 1e-3
         assert error(ours.mix(x, logits.to(x.device), bias.to(x.device)), expected) < 2e-3
     assert error(torch.stack([it.apply(x) for it in ours.each], dim=1), each) < 2e-3
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_graphs_host_work_follows_the_inputs_of_each_replay(launcher, monkeypatch, tokens):
+    shapes = (64, 32), (64, 32), (32, 64)
+    mlps = [MlpWeights(*(exl2_matrix([(4, a)], b) for a, b in shapes)) for _ in range(8)]
+    kernel = offloading(launcher, *(matrix for mlp in mlps for matrix in mlp))
+    mix = kernel.experts(mlps, Activation.SILU, Experts(8, 3, 32, True)).mix
+    steps = [(inputs(launcher, tokens, 64), inputs(launcher, tokens, 8).float()) for _ in range(4)]
+    expected = [mix(*step, None) for step in steps]
+    captured = []
+    monkeypatch.setattr(round_trip, "run_on_host", captured.append)
+    mix(*steps[0], None)
+    monkeypatch.setattr(round_trip, "run_on_host", lambda work: captured[0]())
+    for step, y in zip(steps, expected, strict=True):
+        assert torch.equal(mix(*step, None), y)
 
 
 def test_weights_that_cannot_be_pinned_are_still_streamed(launcher, monkeypatch, warnings):
