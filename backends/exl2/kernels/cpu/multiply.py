@@ -199,16 +199,18 @@ def _units(
 ) -> Iterator[tuple[_Product, Expr]]:
     """Loops down the strips, and decodes each unit into registers. The body of a loop over this is
     written for each width, and gets the unit's product and the address of its inputs."""
-    f, table = task.tokens.f, task.table("unit_table")
+    f, table, size = task.tokens.f, task.table("unit_table"), task.field("strip_bytes")
     product = _integer_product if coding.is_integer else _float_product
     with f.loop(task.field("units")) as unit:
         unit_width, *offsets = unit_fields(table, unit)
         groups, codes = ([strip + offset for strip in strips] for offset in offsets)
         inputs = task.prepared + unit * task.tokens * coding.input_bytes
+        # At a strip's end, prefetches skip its neighbours, which are being read already.
+        ahead = (size * (len(strips) - 1)).where(offsets[1] + _AHEAD > size, 0) + _AHEAD
         for width in f.cases(unit_width, widths):
             for address in codes:
                 for offset in range(0, width * coding.bytes_per_width, LINE):
-                    (address + _AHEAD + offset).prefetch()
+                    (address + ahead + offset).prefetch()
             yield product(target, coding, width, groups, codes), inputs
 
 
