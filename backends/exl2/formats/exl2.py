@@ -8,6 +8,7 @@ multiple of 32 rows, so a *unit* of 32 rows has one width, one scale, and exactl
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import ClassVar, Self
 
 import numpy as np
@@ -34,6 +35,7 @@ class Exl2Matrix:
     scale_max: Tensor  # float16 [groups]
     groups: Tensor  # int16 [2 * groups], as stored: each group's width and first word
     places: Tensor  # int32 [rows]: input i meets stored row places[i]
+    # Matrices with the same groups share these two, so never write them.
     unit_groups: Tensor  # int64 [units]
     unit_bits: NDArray[np.int64]  # [units], on the host
     bias: Tensor | None = None
@@ -44,19 +46,12 @@ class Exl2Matrix:
         words, groups, codes, scale_max, places = (tensors[name] for name in TENSORS)
         if (words.dtype, codes.dtype, groups.dtype) != (torch.int32, torch.int32, torch.int16):
             raise ValueError("its tensors have the wrong types")
-        count = len(scale_max)
+        count = scale_max.numel()
         if words.dim() != 2 or words.shape[1] % 32 or groups.shape != (2 * count,):
             raise ValueError("its tensors have the wrong shapes")
-        if codes.shape != (count, words.shape[1] // 8):
+        if (scale_max.shape, codes.shape) != ((count,), (count, words.shape[1] // 8)):
             raise ValueError("its scales do not match its weights")
-
-        bits, starts = groups.numpy().view(np.uint16).astype(np.int64).reshape(-1, 2).T
-        lengths = np.append(starts[1:], len(words)) - starts
-        if not set(bits.tolist()).issubset(WIDTHS) or (bits[1:] > bits[:-1]).any():
-            raise ValueError("its bit widths are not those of EXL2")
-        if not count or starts[0] or (lengths <= 0).any() or (lengths % bits).any():
-            raise ValueError("its groups do not cover its weights")
-        unit_groups = np.repeat(np.arange(count), lengths // bits)
+        unit_groups, unit_bits = _units(groups.numpy().tobytes(), words.shape[0])
 
         # The first converters wrote 16-bit places, which wrap above 32,767.
         places = places.int() & 0xFFFF if places.dtype == torch.int16 else places.int()
@@ -69,13 +64,13 @@ class Exl2Matrix:
             groups,
             places,
             torch.from_numpy(unit_groups),
-            bits[unit_groups],
+            unit_bits,
             tensors.get("bias"),
         )
 
     @property
     def rows(self) -> int:
-        return len(self.places)
+        return self.places.shape[0]
 
     @property
     def columns(self) -> int:
@@ -117,3 +112,16 @@ class Exl2Matrix:
             torch.cat(pieces).reshape(-1, UNIT_ROWS, end - start) * scales[self.unit_groups, None]
         )
         return weights.flatten(0, 1).index_select(0, self.places)
+
+
+@lru_cache(maxsize=256)  # thousands of experts have a few tables between them
+def _units(groups: bytes, words: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each unit's group and width, given `q_groups` and the words in a column."""
+    bits, starts = np.frombuffer(groups, np.uint16).astype(np.int64).reshape(-1, 2).T
+    lengths = np.append(starts[1:], words) - starts
+    if not set(bits.tolist()).issubset(WIDTHS) or (bits[1:] > bits[:-1]).any():
+        raise ValueError("its bit widths are not those of EXL2")
+    if not groups or starts[0] or (lengths <= 0).any() or (lengths % bits).any():
+        raise ValueError("its groups do not cover its weights")
+    unit_groups = np.repeat(np.arange(len(bits)), lengths // bits)
+    return unit_groups, bits[unit_groups]

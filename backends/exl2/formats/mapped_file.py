@@ -41,6 +41,9 @@ _DTYPES = {
     "F64": torch.float64,
 }
 
+# Torch has no read-only tensors, and says so.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
@@ -86,9 +89,8 @@ class MappedFile(Mapping[str, Tensor]):
         if not (count := math.prod(entry.shape)):
             return torch.empty(entry.shape, dtype=dtype)
         offset = self._start + entry.data_offsets[0]
-        with warnings.catch_warnings(action="ignore"):  # that torch has no read-only tensors
-            values = torch.frombuffer(self._bytes, dtype=dtype, count=count, offset=offset)
-        return values.view(entry.shape)
+        values = torch.frombuffer(self._bytes, dtype=dtype, count=count, offset=offset)
+        return values if len(entry.shape) == 1 else values.view(entry.shape)
 
 
 def torch_type(stored: str, name: str, path: Path) -> torch.dtype:

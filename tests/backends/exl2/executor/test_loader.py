@@ -131,6 +131,8 @@ def test_a_damaged_folder_is_refused_with_a_cure(folder, name, damage, message):
         ("q_invperm", lambda tensor: tensor + 1, "not a permutation"),
         ("q_groups", lambda tensor: torch.full_like(tensor, 7), "bit widths"),
         ("q_weight", lambda tensor: tensor[:-1], "do not cover"),
+        ("q_scale_max", lambda tensor: tensor[:, None][:, :0], "wrong shapes"),
+        ("q_scale_max", lambda tensor: tensor[None], "scales do not match"),
         ("q_weight", lambda tensor: tensor.float(), "wrong types"),
         ("q_scale", lambda tensor: tensor[:-1], "scales do not match"),
     ],
