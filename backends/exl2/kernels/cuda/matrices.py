@@ -103,16 +103,16 @@ class CudaKernel(MatrixKernel):
             self._gated_products(gate, up, down, activation, choice.choices)
             for gate, up, down in mlps
         ]
-        places = [packer_of(up).places() for _, up, _ in mlps]
-        plain = torch.arange(mlps[0][0].rows)
-        orders = torch.stack([plain if own is None else own.argsort() for own in places])
+        each = [packer_of(up).order() for _, up, _ in mlps]
+        plain = torch.arange(mlps[0][0].rows, dtype=torch.int32)
+        orders = torch.stack([plain if own is None else own for own in each])
         return Mixture(self._launcher, choice, orders, *zip(*products, strict=True))
 
     def _gated_products(
         self, gate: Matrix, up: Matrix, down: Matrix, activation: Activation, at_once: int = 1
     ) -> tuple[PackedProduct, PackedProduct]:
         # Gate and up are stored with their columns in the order of down's rows.
-        order = None if (places := packer_of(down).places()) is None else places.argsort()
+        order = packer_of(down).order()
         make = partial(PackedProduct, self._launcher, at_once=at_once, arena=self._arena)
         return make([gate, up], Output.GATED, order, activation), make([down], Output.HALVES)
 

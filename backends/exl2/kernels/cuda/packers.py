@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -42,6 +43,14 @@ class Packer(ABC, Generic[MatrixT]):
     def places(self) -> Tensor | None:
         """The row order, as int32 on the host: input i meets row places[i]. None is in order."""
 
+    def order(self) -> Tensor | None:
+        """The inverse of `places`: row j meets input order[j]."""
+        if (places := self.places()) is None:
+            return None
+        order = np.empty(self._matrix.rows, np.int32)
+        order[places.numpy().astype(np.intp)] = np.arange(len(order))  # far quicker than a sort
+        return torch.from_numpy(order)
+
     @abstractmethod
     def layout(self) -> Packed:
         """The packed matrix's layout, without its address and gain."""
@@ -52,15 +61,15 @@ class Packer(ABC, Generic[MatrixT]):
 
     @abstractmethod
     def sources(self, device: torch.device) -> list[Tensor | None]:
-        """The packing kernel's inputs, on the device."""
+        """The packing kernel's inputs, each on the host or already on the device."""
 
-    def _layout(self, slab_bits: NDArray[np.int64], header_bytes: int, scale_bytes: int) -> Packed:
+    def _layout(self, slab_bits: list[int], header_bytes: int, scale_bytes: int) -> Packed:
         return Packed(
-            strip_bytes=header_bytes + int((slab_bits * 512 + scale_bytes).sum()),
+            strip_bytes=header_bytes + 512 * sum(slab_bits) + scale_bytes * len(slab_bits),
             header_bytes=header_bytes,
             strips=self._matrix.columns // STRIP_COLUMNS,
             rows=self._matrix.rows,
-            ends=tuple((slab_bits[:, None] >= WIDTHS).sum(0).tolist()),
+            ends=tuple(accumulate(map(slab_bits.count, WIDTHS))),
         )
 
 
@@ -74,19 +83,19 @@ class Exl2Packer(Packer[Exl2Matrix]):
         return self._matrix.places
 
     def layout(self) -> Packed:
-        slab_bits = self._matrix.unit_bits[::_SLAB_UNITS]  # widths only fall: the first is widest
+        slab_bits = self._matrix.unit_bits[::_SLAB_UNITS].tolist()  # a slab's first unit is widest
         header_bytes = -(-len(slab_bits) * _SLAB_UNITS * 2 // 64) * 64
         return self._layout(slab_bits, header_bytes, scale_bytes=64)
 
     def gain(self) -> float:
         # As exl2.cuh explains. The gain must itself be a half, which holds for scales up to 64.
-        _, exponent = math.frexp(self._matrix.scale_max.abs().max())
+        _, exponent = math.frexp(abs(self._matrix.scale_max.numpy()).max())
         return 2.0 ** min(exponent + 24 - 15, 15)
 
     def sources(self, device: torch.device) -> list[Tensor | None]:
-        bits, moved = self._matrix.unit_bits, self._matrix.to(device)
-        units = np.stack([bits.cumsum() - bits, bits, self._matrix.unit_groups.numpy()], axis=1)
-        return [moved.words, moved.codes, moved.scale_max, torch.from_numpy(units).to(device).int()]
+        matrix, bits = self._matrix, self._matrix.unit_bits
+        units = np.array([bits.cumsum() - bits, bits, matrix.unit_groups.numpy()], np.int32).T
+        return [matrix.words, matrix.codes, matrix.scale_max, torch.from_numpy(units)]
 
 
 class Exl3Packer(Packer[Exl3Matrix]):
@@ -134,15 +143,15 @@ class GroupedPacker(Packer[GroupedMatrix]):
         (slabs, sets), levels = self._set_groups().shape, self._matrix.levels
         header_bytes = 32 if levels == Levels.TABLE else 0
         scale_bytes = sets * (96 if levels == Levels.INTEGERS else 64)
-        return self._layout(np.full(slabs, self._matrix.bits), header_bytes, scale_bytes)
+        return self._layout([self._matrix.bits] * slabs, header_bytes, scale_bytes)
 
     def sources(self, device: torch.device) -> list[Tensor | None]:
-        matrix, table, places = self._matrix, self._matrix.table, self.places()
+        matrix, table = self._matrix, self._matrix.table
         return [
             *_unpacked(matrix, device, 256 if matrix.levels == Levels.FP8 else 1),
-            None if table is None else table.to(device, torch.half),
-            torch.from_numpy(self._set_groups()).to(device, torch.int32).contiguous(),
-            None if places is None else places.argsort().to(device, torch.int32),
+            None if table is None else table.half(),
+            torch.from_numpy(self._set_groups()).int(),
+            self.order(),
         ]
 
     def _set_groups(self) -> NDArray[np.int64]:
@@ -172,7 +181,7 @@ class Fp4Packer(Packer[GroupedMatrix]):
         return None
 
     def layout(self) -> Packed:
-        slab_bits = np.full(-(-self._matrix.rows // SLAB_ROWS), 4)
+        slab_bits = [4] * -(-self._matrix.rows // SLAB_ROWS)
         return self._layout(slab_bits, 32, scale_bytes=self.coding().sets * STRIP_COLUMNS)
 
     def gain(self) -> float:
