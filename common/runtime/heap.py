@@ -6,15 +6,26 @@ from contextlib import contextmanager
 
 
 @contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pauses the garbage collector in the block. Such blocks may nest."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def lasting() -> Iterator[None]:
     """Pauses the garbage collector in the block, and then freezes every object that exists.
 
     Use it around a process's large imports, which the collector would otherwise scan again and
     again, and then at every full collection. No cycle that exists at the end is ever freed.
     """
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
+    with collector_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()

@@ -1,8 +1,6 @@
 """A stage's short steps as CUDA graphs: for each padded number of rows, with prompts or not."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +13,7 @@ from backends.exl2.kernels.cuda.sums import MOST_PACKED_TOKENS
 from backends.exl2.kernels.piecewise_graph import PiecewiseGraph
 from backends.exl2.kernels.tiles import TILE_ROWS, most_tiles
 from backends.exl2.model.decoder import Stage
+from common.runtime.heap import collector_paused
 
 # Matrix kernels work on 8 tokens at a time, so finer steps would gain nothing.
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -115,16 +114,6 @@ class StageGraphs:
                 batch = batch.with_images(BatchImages(rope_positions=self._rope_positions[:rows]))
             stage.forward(incoming, batch)  # loads the kernels, which a capture may not
             graph = PiecewiseGraph(self._pool, self._stream)
-            with _collector_paused(), graph.recording():
+            with collector_paused(), graph.recording():  # freeing CUDA memory would spoil it
                 graphs[shape] = graph, stage.forward(incoming, batch)
         return graphs
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Pauses the garbage collector: freeing CUDA memory would spoil a capture."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

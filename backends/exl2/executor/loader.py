@@ -32,6 +32,7 @@ from backends.exl2.vision.loading import load_vision
 from backends.exl2.vision.step_images import Vision
 from common.errors import LoadError
 from common.protocol.loading import LoadOptions, ModelInfo
+from common.runtime.heap import collector_paused
 from common.runtime.progress import OnProgress
 from common.storage.stamps import stamp_of
 
@@ -54,7 +55,8 @@ def load(
     The result keeps no view of the files, so they may change or go while it runs.
     """
     folders = [each.folder for each in (options, options.speculation.draft) if each]
-    with _unchanged(folders):
+    # The collector would scan the views of a hundred thousand tensors again and again.
+    with _unchanged(folders), collector_paused():
         try:
             return _load(options, on_progress, devices)
         except CannotPin as error:

@@ -121,6 +121,7 @@ def _plan(
         with on_device(devices[index]):
             return [choose_kernels(devices[index], model, options) for model in models]
 
+    @cache
     def footprint_on(index: int) -> MemoryFootprint:
         kernels, sizes = kernels_on(index), (chunk_size, batch_size)
         holds_tables = uses_host_memory(devices[index]) or not options.pin_embedding
