@@ -7,6 +7,9 @@ from backends.engine.sampling.kernels import SamplingKernels
 from backends.exl2.kernels.cuda.launcher import WARP, Argument, Launcher
 from backends.exl2.kernels.devices import on_device
 
+_HEAT_TOKENS, _HEAT_FLOATS = 512, 5  # of a Heat in heat.cuh
+_HEAT_WARPS = 4  # in run_heats.cu
+
 
 def sampling_kernels(launcher: Launcher) -> SamplingKernels:
     """Returns the sampler's operations as CUDA kernels on the launcher's device."""
@@ -18,8 +21,13 @@ def sampling_kernels(launcher: Launcher) -> SamplingKernels:
             launcher.kernel(name)((rows, 1, 1), warps * WARP, logits, *arguments)
 
     def draw(logits: Tensor, table: Tensor) -> Tensor:
-        ids = logits.new_empty(len(logits), dtype=torch.int32)
-        launch("draw", logits, logits.stride(0), logits.shape[1], table, ids)
+        (rows, size), ids = logits.shape, logits.new_empty(len(logits), dtype=torch.int32)
+        heats = -(-size // _HEAT_TOKENS)
+        race = logits.stride(0), size, table, logits.new_empty(rows, heats, _HEAT_FLOATS), heats
+        with on_device(launcher.device):
+            grid = rows, -(-heats // _HEAT_WARPS), 1
+            launcher.kernel("run_heats")(grid, _HEAT_WARPS * WARP, logits, *race)
+        launch("draw", logits, *race, ids)
         return ids
 
     def score(logits: Tensor, chosen: Tensor, count: int) -> Tensor:
