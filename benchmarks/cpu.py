@@ -6,9 +6,7 @@ Each side reads 256 tokens and writes 64, on every core, and the better of two r
 """
 
 import asyncio
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +15,7 @@ import psutil
 from load import run
 from make_gguf import write_gguf
 from make_model import SHAPES, write_model
+from peer import llama_bench
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -27,12 +26,10 @@ CORES = psutil.cpu_count(logical=False)
 
 
 def peer(program, model):
-    """Its tokens per second, for the prompt and for the reply. It has no HTTP or sampling to do."""
+    """Its tokens per second, for the prompt and for the reply."""
     if not model.exists():
         write_gguf(model, SHAPES[NAME])
-    work = ["-m", model, "-t", CORES, "-p", PROMPT, "-n", NEW, "-r", 2, "-o", "json"]
-    output = subprocess.check_output([program, *map(str, work)], stderr=subprocess.DEVNULL)
-    return [max(row["samples_ts"]) for row in json.loads(output)]
+    return llama_bench(program, model, CORES, [PROMPT], NEW)
 
 
 def ours(model):
@@ -53,11 +50,11 @@ def ours(model):
         return [prompt, reply], server.workers()[0].memory_info().rss / 2**30
 
 
-def main(folder, llama_bench=None):
+def main(folder, program=None):
     speeds, gib = ours(folder / NAME)
     print(f"{CORES} cores. The worker takes {gib:.2f} GiB.\n")
     print("| Tokens per second | Tortie | llama.cpp | Ratio |\n| --- | ---: | ---: | ---: |")
-    theirs = peer(llama_bench, folder / f"{NAME}.gguf") if llama_bench else [None, None]
+    theirs = peer(program, folder / f"{NAME}.gguf") if program else [None, None]
     for name, speed, other in zip(("Prompt", "Reply"), speeds, theirs, strict=True):
         beside = f"{other:.1f} | {speed / other:.2f}" if other else "|"
         print(f"| {name} | {speed:.1f} | {beside} |")

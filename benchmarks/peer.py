@@ -122,6 +122,15 @@ def llama_cpp(file, streams):
     report_prefill("llama.cpp", min(run["t_pp"] for run in timed(1, PREFILL, 1, runs=3)))
 
 
+def llama_bench(program, file, cores, prompts, new_tokens, *options):
+    """llama.cpp's tokens per second for each of the prompts' lengths, and then for one reply: the
+    better of two runs. It has no HTTP or sampling to do."""
+    work = ["-m", file, "-t", cores, "-p", ",".join(map(str, prompts)), "-n", new_tokens, "-r", 2]
+    command = [program, *map(str, [*work, *options]), "-o", "json"]
+    output = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+    return [max(row["samples_ts"]) for row in json.loads(output)]
+
+
 PEERS = {"llama.cpp": llama_cpp, "exllamav3": exllamav3, "exllamav2": exllamav2}
 
 if __name__ == "__main__":
