@@ -78,6 +78,8 @@ class EngineCore:
         self._emit = emit
         self._sampler = Sampler(executor.sampling, tokenizer, info.vocab_size)
         self._lexicon = Lexicon(tokenizer, self._sampler.classes.size)
+        if not info.is_cpu_bound:  # there RAM is scarce, and any prompt's chunk is a longer stall
+            self._lexicon.prepare()
         self._compiler = GrammarCompiler(self._lexicon)
         self._tiered = TieredCacheManager(info, [*movers]) if movers else None
         self._scheduler = Scheduler[RequestSequence](

@@ -1,7 +1,7 @@
 """A vocabulary as llguidance reads it."""
 
 from collections.abc import Collection, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
@@ -24,11 +24,15 @@ class Alphabet:
         """A control token matches no text in a grammar, and is allowed only by its id."""
         self.control_ids = {pieces[token]: token for token in control_ids}
         self._first_byte = len(pieces)
-        tokens = [*pieces, *(bytes([byte]) for byte in range(256)), b"end of reply"]
-        self.words = -(-len(tokens) // 32)  # in a mask
-        self.tokenizer = LLTokenizer(
-            TokenizerWrapper(_Source(self, tokens, control_ids)), slices=_SLICES
-        )
+        self._tokens = [*pieces, *(bytes([byte]) for byte in range(256)), b"end of reply"]
+        self.words = -(-len(self._tokens) // 32)  # in a mask
+        self._control_ids = control_ids
+
+    @cached_property
+    def tokenizer(self) -> LLTokenizer:
+        """For 128,000 tokens it takes 80 MB, and holds the GIL for 0.3 s while it is built."""
+        source = _Source(self, self._tokens, self._control_ids)
+        return LLTokenizer(TokenizerWrapper(source), slices=_SLICES)
 
     def spell(self, text: bytes) -> list[int]:
         """Returns the byte tokens that spell `text`."""

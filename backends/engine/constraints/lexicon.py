@@ -10,8 +10,7 @@ from common.tokenization.tokenizer import Tokenizer
 
 
 class Lexicon:
-    """A vocabulary indexed by bytes, with its llguidance alphabets. It is built at the load, since
-    llguidance holds the GIL while it reads a vocabulary."""
+    """A vocabulary indexed by bytes, with its llguidance alphabets."""
 
     def __init__(self, tokenizer: Tokenizer, size: int) -> None:
         """Only ids below `size` are sampled."""
@@ -27,6 +26,11 @@ class Lexicon:
         )
         self._ordered = sorted(range(size), key=self.pieces.__getitem__)
         self.spelling = lru_cache(256)(self._spelling)
+
+    def prepare(self) -> None:
+        """Builds the alphabets' tokenizers now, so that the first grammar stalls no stream."""
+        for alphabet in filter(None, (self.alphabet, self.first_alphabet)):
+            _ = alphabet.tokenizer
 
     def exactly(self, text: bytes) -> list[int]:
         """The tokens whose bytes are exactly the text."""

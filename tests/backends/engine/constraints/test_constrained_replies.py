@@ -6,6 +6,7 @@ import random
 import re
 import threading
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from backends.client.validation import check_prefix
 from backends.engine.sampling.masking import mask
 from backends.engine.speculation.draft_proposer import DraftProposer
 from common.errors import RequestError
-from common.grammar import constraints
+from common.grammar import alphabet, constraints
 from common.grammar.constraints import (
     Grammar,
     ReasoningBlock,
@@ -372,3 +373,16 @@ def test_a_mask_touches_only_its_row_and_the_real_vocabulary():
     mask(logits[:, :34], torch.tensor([[-(2**31) + 1, 2, 2], [-1, 1, 0]], dtype=torch.int32))
     gone = [(row == -math.inf).nonzero().flatten().tolist() for row in logits]
     assert gone == [[33], [], [*range(1, 31), 32]]
+
+
+@pytest.mark.parametrize(("offloaded_bytes", "at_load"), [(0, 1), (1 << 30, 0)])
+def test_a_model_on_the_cpu_indexes_its_vocabulary_for_its_first_grammar(
+    monkeypatch, offloaded_bytes, at_load
+):
+    grammar = regex_grammar("yes|no", "regex")
+    monkeypatch.setattr(alphabet, "LLTokenizer", build := Mock(wraps=alphabet.LLTokenizer))
+    bench = Bench.scripted(offloaded_bytes=offloaded_bytes)
+    bench.run(ask(max_tokens=2))
+    assert build.call_count == at_load
+    assert {reply.text for reply in bench.run(ask(grammar), ask(grammar))} <= {"yes", "no"}
+    assert build.call_count == 1
