@@ -8,6 +8,7 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
+import psutil
 from loguru import logger
 
 from backends.ipc.child import follow_the_server
@@ -68,13 +69,14 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions, asks_first: bool) -> Non
         import torch
 
         from backends.engine.core import EngineCore
+        from backends.engine.threads import ThreadGovernor
         from backends.exl2.executor.loader import load
         from backends.exl2.lora.adapter_loader import AdapterLoader
 
     # Torch's threads spin while they wait for each other, so one that must share its core with
     # the server slows them all many times over.
     cores = torch.get_num_threads()
-    if "OMP_NUM_THREADS" not in os.environ:
+    if chooses_threads := "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(cores - 1, 1))
     with torch.inference_mode():
         if asks_first:
@@ -98,12 +100,17 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions, asks_first: bool) -> Non
         pipe.send(info)
         # A chat sends all its images with each turn, which can be tens of megabytes.
         inbox = ReadAhead(pipe.recv) if encoder else pipe
+        governor = ThreadGovernor(cores) if chooses_threads and info.is_cpu_bound else None
         while True:
             while inbox.poll(0 if engine.busy else _READING_POLL if adapters.busy else None):
                 _obey(inbox.recv(), engine, adapters, pipe)
             adapters.step()
             if engine.busy:
+                if governor:
+                    governor.adjust()
                 engine.step()
+                if info.is_cpu_bound and not engine.busy:
+                    psutil.heap_trim()  # or malloc keeps a prompt's working memory
 
 
 def _ask(pipe: "Pipe", question: Checked | NeedsMemory) -> Proceed:
