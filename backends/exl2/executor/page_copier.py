@@ -71,14 +71,17 @@ class TensorCopier:
                 data[:, columns] = part.numpy().reshape(len(pages), -1)
 
     def write(self, pages: Sequence[int], data: PageBytes) -> None:
-        is_direct = len(self._blocks) == 1 and self._is_scratch(data)
-        with self._writes.counted(), self._buffer() as buffer:
+        with self._writes.counted():
+            if len(self._blocks) == 1 and self._is_scratch(data):
+                self._blocks[0][0].scatter(pages, torch.from_numpy(data).flatten())
+            else:
+                self._write_through_buffer(pages, data)
+
+    def _write_through_buffer(self, pages: Sequence[int], data: PageBytes) -> None:
+        with self._buffer() as buffer:
             for block, columns in self._blocks:
-                if is_direct:
-                    part = torch.from_numpy(data).flatten()
-                else:
-                    part = buffer[: len(pages) * block.page_bytes]
-                    part.numpy().reshape(len(pages), -1)[:] = data[:, columns]
+                part = buffer[: len(pages) * block.page_bytes]
+                part.numpy().reshape(len(pages), -1)[:] = data[:, columns]
                 block.scatter(pages, part)
 
     def _is_scratch(self, data: PageBytes) -> bool:
@@ -88,8 +91,7 @@ class TensorCopier:
     def _buffer(self) -> Iterator[Tensor]:
         buffer = self._buffers.get()
         try:
-            with torch.inference_mode():  # each thread has its own mode
-                yield buffer
+            yield buffer
         finally:
             self._buffers.put(buffer)
 
@@ -135,11 +137,13 @@ class _Block:
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._turn = Lock()
 
+    @torch.inference_mode()  # each thread has its own mode
     def gather(self, pages: Sequence[int], host: Tensor) -> None:
         with self._transfer(pages) as (rows, staged):
             torch.index_select(self._pieces, 0, rows, out=staged)
             host.view(_WORD).copy_(staged.flatten(), non_blocking=True)
 
+    @torch.inference_mode()
     def scatter(self, pages: Sequence[int], host: Tensor) -> None:
         with self._transfer(pages) as (rows, staged):
             staged.flatten().copy_(host.view(_WORD), non_blocking=True)
