@@ -134,7 +134,7 @@ def pack(
             first, own = chunk.groups[pool - 1] if pool else (0, chunk.pages)
             size, start = chunk.size, len(pages) - first
             spans.append(Span(slice(row, row := row + size), chunk.end, start))
-            page_starts.extend([start] * size)
+            page_starts += array("i", [start]) * size
             pages += own
         page_starts.extend([len(pages)] * len(padding))
         pages.append(spare)

@@ -80,6 +80,10 @@ attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys,
   };
 
   if (late) share_copies(THREADS), fetch_for(first_key);
+  if (late && rows.first + ROWS / 2 >= rows.end) {  // without rows, it only copies
+    for (int first = first_key; first <= latest; first += KEYS) share_copies(THREADS), fetch_for(first + KEYS);
+    return;
+  }
   take_run(first_key, false);
 #pragma unroll 1
   for (int first = first_key + KEYS; first <= latest; first += KEYS) take_run(first, true);

@@ -13,6 +13,8 @@ constexpr int TILE_HEADS = GROUP < 8 ? GROUP : 8;
 constexpr int PARTS = (VALUE_DIM + 255) / 256, THREADS = WARPS * PARTS * 32;
 constexpr int KEY_PIECES = (HEAD_DIM + 31) / 32 / PARTS, VALUE_PIECES = (VALUE_DIM + 63) / 64 / PARTS;
 constexpr int SPLIT_PAGES = (HEAD_DIM > 128 ? 2 : 4) * WARPS;  // fewer would cost more to join than they save
+// Such pages need so few registers that a second block can fill the waits, which beats a prefetch.
+constexpr bool IS_LIGHT = QUANTISED && HEAD_DIM <= 128;
 // A partial result: the weighted sum of values, then the largest score and the sum of weights.
 constexpr int PARTIAL = VALUE_DIM + 4, LARGEST = VALUE_DIM, WEIGHT = VALUE_DIM + 1;
 
@@ -90,8 +92,9 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
     return exists(piece) ? load_piece(vector, piece) : uint4{};
   };
   const auto prefetch_page = [&](int index) {
-    const size_t start = vector_offset(pages[index] * PAGE_SIZE + lane % 16, kv_head);
-    prefetch((lane < 16 ? keys : values) + start / 16 * 16, (start % 16 + VECTOR_BYTES + 15) / 16 * 16);
+    const char* vector = (lane < 16 ? keys : values) + vector_offset(pages[index] * PAGE_SIZE + lane % 16, kv_head);
+#pragma unroll
+    for (int at = 0; at < VECTOR_BYTES; at += 128) prefetch_line(vector + at);
   };
   for (int index = split_start(share) + warp, turn = 0; turn < 2; index += WARPS, turn++)
     if (index < split_start(share + 1)) prefetch_page(index);
@@ -143,7 +146,7 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
 #pragma unroll
         for (int i = 0; i < VALUE_PIECES; i++)
           value[k][i] = piece_at(values, page, min(k / 2 * 8 + 2 * t + k % 2, last), (VALUE_AT + first_dim) / 8 + i * 8 + g);
-      if (index + 2 * WARPS < end) prefetch_page(index + 2 * WARPS);
+      if (!IS_LIGHT && index + 2 * WARPS < end) prefetch_page(index + 2 * WARPS);
 
       float products[2][4] = {}, scores[4], page_largest = largest;
 #pragma unroll
@@ -235,7 +238,7 @@ INLINE void attend_row(int row, int team, int sharing, int share, const u16* que
 
 // Grid: (KV_HEADS * GROUP_TILES, any number). Spare blocks make the teams larger, and with too few
 // each block takes several rows in turn.
-KERNEL(THREADS, 1)
+KERNEL(THREADS, IS_LIGHT ? 2 : 1)
 attend_rows(const u16* queries, int query_stride, int rows,
             const int* replies,  // unless it is null, only so many of the rows are wanted
             const char* keys, const char* values, const int* positions,

@@ -70,6 +70,16 @@ INLINE float fast_exp2(float x) {
   return y;
 }
 
+INLINE int warp_max(int x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, x);
+#else
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) x = max(x, __shfl_xor_sync(~0u, x, distance));
+  return x;
+#endif
+}
+
 // c[16 x 8] += a[16 x 16] @ b[16 x 8]. With g = lane / 4 and t = lane % 4, a lane holds
 //   a[0..3]: columns 2t and 2t + 1 of rows g and g + 8, then columns 2t + 8 and 2t + 9 of both;
 //   b0, b1:  rows 2t and 2t + 1 of column g, then rows 2t + 8 and 2t + 9;
@@ -139,7 +149,14 @@ INLINE void prefetch(const void* address, u32 bytes) {
 #endif
 }
 
-// The same, once for a warp whose lanes all name one range.
+// The same for one line of 128 bytes. Unlike ranges, a warp's lanes ask for their lines at once.
+INLINE void prefetch_line(const void* address) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
+#endif
+}
+
+// `prefetch`, once for a warp whose lanes all name one range.
 INLINE void warp_prefetch(const void* address, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("{.reg .pred one; elect.sync _|one, 0xFFFFFFFF; @one cp.async.bulk.prefetch.L2.global [%0], %1;}"

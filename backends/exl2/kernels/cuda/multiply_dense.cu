@@ -6,6 +6,7 @@
 #include <common.cuh>
 
 constexpr int WARPS = 16, TOKEN_TILES = 4;
+constexpr int AT_ONCE = 6;  // of a warp's units. The first so many arrive while it waits for its input
 
 // `weights` is [columns, rows], and `pieces` is rows / 8.
 KERNEL(WARPS * 32) multiply_dense(const uint4* x, const uint4* weights, const float* bias, float* y,
@@ -15,17 +16,28 @@ KERNEL(WARPS * 32) multiply_dense(const uint4* x, const uint4* weights, const fl
   const int first_token = blockIdx.x * TOKEN_TILES * 8, first_column = blockIdx.y * 16;
   const auto column = [&](int i) { return weights + (size_t)min(first_column + i, columns - 1) * pieces; };
   if (blockIdx.x == 0) warp_prefetch(column(warp), pieces * 16);
-  wait_for_input();
 
   float sums[TOKEN_TILES][4] = {};
-#pragma unroll 4
-  for (int piece = warp * 4 + lane % 4; piece < pieces; piece += WARPS * 4) {
-    const uint4 upper = __ldg(column(lane / 4) + piece), lower = __ldg(column(lane / 4 + 8) + piece);
+  for (int first = 0; first < pieces; first += AT_ONCE * WARPS * 4) {
+    const auto piece_at = [&](int i) { return first + (i * WARPS + warp) * 4 + lane % 4; };
+    uint4 upper[AT_ONCE], lower[AT_ONCE], b[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; i++) {
+      upper[i] = piece_at(i) < pieces ? load_once(column(lane / 4) + piece_at(i)) : uint4{};
+      lower[i] = piece_at(i) < pieces ? load_once(column(lane / 4 + 8) + piece_at(i)) : uint4{};
+    }
+    wait_for_input();
 #pragma unroll
     for (int t = 0; t < TOKEN_TILES; t++) {
-      const uint4 b = x[(size_t)min(first_token + t * 8 + lane / 4, tokens - 1) * pieces + piece];
-      mma(sums[t], {upper.x, lower.x, upper.y, lower.y}, b.x, b.y);
-      mma(sums[t], {upper.z, lower.z, upper.w, lower.w}, b.z, b.w);
+      if (first_token + t * 8 >= tokens) break;
+      const uint4* own = x + (size_t)min(first_token + t * 8 + lane / 4, tokens - 1) * pieces;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) b[i] = piece_at(i) < pieces ? own[piece_at(i)] : uint4{};
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; i++) {
+        mma(sums[t], {upper[i].x, lower[i].x, upper[i].y, lower[i].y}, b[i].x, b[i].y);
+        mma(sums[t], {upper[i].z, lower[i].z, upper[i].w, lower[i].w}, b[i].z, b[i].w);
+      }
     }
   }
 

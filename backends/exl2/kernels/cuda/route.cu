@@ -40,6 +40,9 @@ INLINE int rank_groups(const float* logits, const float* by_expert) {
   return rank;
 }
 
+// Turns a float's bits into an integer that compares as the float does, and back again.
+INLINE int in_order(int bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; }
+
 INLINE void choose(const float* logits, const float* by_expert, bool renormalised, float scale,
                    int* experts, float* shares) {
   const int lane = threadIdx.x % 32;
@@ -59,12 +62,9 @@ INLINE void choose(const float* logits, const float* by_expert, bool renormalise
 #pragma unroll
     for (int i = 0; i < HELD; i++)
       if (own[i] > best) best = own[i], expert = i * 32 + lane;
-#pragma unroll
-    for (int distance = 16; distance; distance /= 2) {
-      const float other = __shfl_xor_sync(WHOLE_WARP, best, distance);
-      const int its = __shfl_xor_sync(WHOLE_WARP, expert, distance);
-      if (other > best || (other == best && its < expert)) best = other, expert = its;
-    }
+    const int own_best = in_order(__float_as_int(best)), overall = warp_max(own_best);
+    expert = -warp_max(own_best == overall ? -expert : -ALL_EXPERTS);  // of equals, the first
+    best = __int_as_float(in_order(overall));
 #pragma unroll
     for (int i = 0; i < HELD; i++)
       if (i * 32 + lane == expert) own[i] = TAKEN;

@@ -134,6 +134,7 @@ inline int max(int a, int b) { return a > b ? a : b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(u32 bits) { return __builtin_bit_cast(float, bits); }
+inline int __float_as_int(float value) { return __builtin_bit_cast(int, value); }
 inline void __syncthreads() { emulator::wait_at(emulator::block); }
 inline void __threadfence() {}
 inline int atomicAdd(int* address, int value) { return std::exchange(*address, *address + value); }
@@ -171,6 +172,12 @@ inline u32 and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 inline u32 and_xor(u32 a, u32 mask, u32 b) { return (a & mask) ^ b; }
 inline float fast_exp2(float x) { return exp2f(x); }
 
+CALLED int warp_max(int x) {
+  const int* all = emulator::share(x);
+  for (int lane = 0; lane < 32; lane++) x = max(x, all[lane]);
+  return x;
+}
+
 CALLED void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Operands { u32 a[4], b[2]; };
   const Operands* all = emulator::share(Operands{{a[0], a[1], a[2], a[3]}, {b0, b1}});
@@ -204,6 +211,7 @@ inline uint4 load_once(const uint4* address) { return *address; }
 inline void prefetch(const void* address, u32 bytes) {
   if ((size_t)address % 16 || bytes % 16) abort();
 }
+inline void prefetch_line(const void*) {}
 inline void warp_prefetch(const void* address, u32 bytes) { prefetch(address, bytes); }
 inline void begin_overlap() {}
 inline void wait_for_input() {}
