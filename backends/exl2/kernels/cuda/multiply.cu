@@ -4,7 +4,8 @@
 // shares (see product.cuh).
 // Grid: (tokens / (8 * TOKEN_TILES), strips / strips_per_block).
 //
-// With EXPERTS, a block's tokens and matrices are those of tiles[blockIdx.x].
+// With EXPERTS, a block's tokens and matrices are those of tiles[blockIdx.x]. With CROWDED a
+// block takes fewer registers, so that half as many again fit on a multiprocessor.
 #include <product.cuh>
 
 struct Cursor {
@@ -51,21 +52,21 @@ INLINE void multiply_segment(Sums& sums, Cursor& at, const Packed& matrix, const
   at.segment_offset += (end - begin) * BYTES;
 }
 
-KERNEL(512, 1)
+KERNEL(CROWDED ? 768 : 512, 1)
 multiply(const __grid_constant__ Product given, const uint4* x, void* y, int tokens,
          const Product* experts, const ExpertTile* tiles) {
   begin_overlap();
   // Blocks that start early go wherever there is room. With room for more than their share, some
   // multiprocessors would get half as many again, and the product would wait for those.
-  claim_128_registers(tokens < 0);
+  if (!CROWDED) claim_128_registers(tokens < 0);
   const int height = tokens;
-  int first_token = blockIdx.x * TOKEN_TILES * 8;
-  if (EXPERTS) {
-    wait_for_input();
-    first_token = tiles[blockIdx.x].begin, tokens = tiles[blockIdx.x].end;
+  int first_token = blockIdx.x * TOKEN_TILES * 8, expert = 0;
+  if (EXPERTS) {  // the tiles are there before the input is: see `begin_overlap_after_input`
+    const ExpertTile& tile = tiles[blockIdx.x];
+    expert = __ldcg(&tile.expert), first_token = __ldcg(&tile.begin), tokens = __ldcg(&tile.end);
     if (first_token == tokens) return;
   }
-  const Product& product = EXPERTS ? experts[tiles[blockIdx.x].expert] : given;
+  const Product& product = EXPERTS ? experts[expert] : given;
   // The shuffle tells the compiler that all lanes agree, so it keeps addresses out of their registers.
   const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32, warps = blockDim.x / 32;

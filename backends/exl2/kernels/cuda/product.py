@@ -176,7 +176,12 @@ class PackedProduct:
         arguments = product, x, y, len(x), table, tiles
         if token_tiles <= MOST_TOKEN_TILES:
             warps = product.strips_per_block * self._shares
-            self._launcher.kernel("multiply", **defines)(
+            # Experts' blocks are brief, and mostly wait for memory. If they cannot all be on the
+            # card at once, it pays to crowd them.
+            room = self._launcher.card.multiprocessors * _MOST_WARPS
+            waves = groups * self._strips * self._shares / room
+            crowded = table is not None and token_tiles == 1 and waves > 1
+            self._launcher.kernel("multiply", **defines, CROWDED=int(crowded))(
                 (groups, self._strips // product.strips_per_block, 1),
                 warps * WARP,
                 *arguments,

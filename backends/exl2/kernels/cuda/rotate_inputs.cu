@@ -5,7 +5,7 @@
 // `scales` is [experts, MATRICES, padded], and `out` [MATRICES, rows, padded].
 KERNEL(256) rotate_inputs(const int* experts, const int* rows, const uint4* x, int pieces,
                           int per_token, const uint4* scales, int padded, uint4* out) {
-  begin_overlap();
+  experts ? begin_overlap_after_input() : begin_overlap();
   const Row row = own_row(experts, rows);
   const int piece = own_piece(padded);
   uint4 own_scales[MATRICES];

@@ -5,9 +5,8 @@
 // A token has `pieces` pieces of eight inputs. `orders` is [experts, width].
 KERNEL(256) spread(const uint4* x, int pieces, int per_token, const int* experts, const int* rows,
                    const int4* orders, uint4* out) {
-  begin_overlap();
+  begin_overlap_after_input();
   DYNAMIC_SHARED(u16, token);  // where scattered reads are cheap
-  wait_for_input();
   const int choice = blockIdx.x;
   x += (size_t)(choice / per_token) * pieces;
   orders += (size_t)experts[choice] * pieces * 2;
