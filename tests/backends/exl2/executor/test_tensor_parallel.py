@@ -160,10 +160,11 @@ def test_replies_with_a_draft_model_and_a_quantised_cache(setup, monkeypatch):
 
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_step_that_fails_on_one_device_leaves_all_usable(setup, monkeypatch):
-    loaded = split(TINY, setup)
+    loaded = split(TINY, setup, max_seq_len=1024)
+    too_long_for_a_graph = chunk_of([1] * 600, 0, 600, range(64))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(loaded.runner.stages[1].ops, "attend", lambda *_: 1 / 0)
-        logits_of(loaded, [1] * 300)  # too long for a graph
+        loaded.runner.execute(step_of(too_long_for_a_graph), None)
     assert reference_error(loaded, TINY.name) < setup[2]
 
 
