@@ -102,15 +102,17 @@ def _load_and_serve(pipe: "Pipe", options: LoadOptions, asks_first: bool) -> Non
         inbox = ReadAhead(pipe.recv) if encoder else pipe
         governor = ThreadGovernor(cores) if chooses_threads and info.is_cpu_bound else None
         while True:
-            while inbox.poll(0 if engine.busy else _READING_POLL if adapters.busy else None):
+            was_busy = engine.busy
+            if inbox.poll(0 if was_busy else _READING_POLL if adapters.busy else None):
                 _obey(inbox.recv(), engine, adapters, pipe)
-            adapters.step()
-            if engine.busy:
-                if governor:
-                    governor.adjust()
-                engine.step()
-                if info.is_cpu_bound and not engine.busy:
-                    psutil.heap_trim()  # or malloc keeps a prompt's working memory
+            else:
+                adapters.step()
+                if engine.busy:
+                    if governor:
+                        governor.adjust()
+                    engine.step()
+            if info.is_cpu_bound and was_busy and not engine.busy:
+                psutil.heap_trim()  # or malloc keeps a prompt's working memory
 
 
 def _ask(pipe: "Pipe", question: Checked | NeedsMemory) -> Proceed:
