@@ -249,7 +249,7 @@ def _compile(source: str, alphabet: Alphabet) -> LLMatcher:
     with ThreadPoolExecutor(1) as thread:
         with _STACK_SIZE_LOCK:  # the setting is the process's, and is read as a thread starts
             usual = threading.stack_size(_STACK_BYTES)
-            try:
+            try:  # the lock also keeps two threads from both building the alphabet's tokenizer
                 compiling = thread.submit(
                     LLMatcher, alphabet.tokenizer, source, log_level=0, limits=_LIMITS
                 )

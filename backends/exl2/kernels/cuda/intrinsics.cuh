@@ -167,7 +167,7 @@ INLINE void warp_prefetch(const void* address, u32 bytes) {
 // On Hopper, a kernel starts while those before it still run, and can fetch its weights
 // meanwhile. Every block calls begin_overlap first. Until wait_for_input, it must write nothing
 // and read nothing that a kernel wrote in this step; and at least one block must wait, because
-// the next kernel waits for this one alone.
+// the next kernel waits for this one alone. The one exception is begin_overlap_after_input.
 INLINE void begin_overlap() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
