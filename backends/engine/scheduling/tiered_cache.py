@@ -108,7 +108,8 @@ class TieredCacheManager(KVCacheManager):
         wait(pending, _LONGEST_WAIT)
 
     def save(self) -> None:
-        """Starts the saves that are due."""
+        """Starts the saves that are due, and hurries them while transfers hold anything up."""
+        self._tiers.throttle.is_urgent = self.is_moving
         for pool in self._pools:
             pool.save_ahead()
 

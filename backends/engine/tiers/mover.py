@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from loguru import logger
 
 from backends.engine.tiers.disk import DiskTier
 from backends.engine.tiers.host import HostTier
+from backends.engine.tiers.throttle import Throttle
 from backends.engine.tiers.tier import PageBytes, Segment, Tier
 from common.protocol.generation import TierName
 
@@ -57,6 +59,7 @@ class Tiers:
     loaders: Executor = field(default_factory=lambda: ThreadPoolExecutor(THREADS))
     writer: Executor = field(default_factory=lambda: ThreadPoolExecutor(1))
     readers: Executor = field(default_factory=lambda: ThreadPoolExecutor(THREADS))
+    throttle: Throttle = field(default_factory=Throttle)  # of the savers
 
     def __iter__(self) -> Iterator[Tier[Any]]:
         """The quickest first."""
@@ -126,8 +129,10 @@ class PageMover:
         fence, deadline = self._copier.fence(), time.monotonic() + _PATIENCE_SECONDS
         for batch in self._batches_for(host, pages):
             batch.reverse()  # a text leaves from its end, and is wanted from its start
-            deadline += len(batch) * self._copier.page_bytes / _SLOWEST_RATE
-            save = Save(self.tiers.savers.submit(self._store, host, batch, reuses, fence), deadline)
+            size = len(batch) * self._copier.page_bytes
+            deadline += size / _SLOWEST_RATE
+            store = partial(self._store, host, batch, reuses, fence)
+            save = Save(self.tiers.savers.submit(self.tiers.throttle.paced(store, size)), deadline)
             saves.update(dict.fromkeys((each.page for each in batch), save))
         return saves
 

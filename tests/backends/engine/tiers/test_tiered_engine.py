@@ -95,7 +95,7 @@ class Tiered:
             caches = [[runner._cache.tensor, runner._contexts[0]], [runner._contexts[1]]]
             pages = 2 * held_pages(window)
             settings |= {"sliding_window": window, "window_cache_size": pages * PAGE_SIZE}
-        tiers = Tiers(self.host, self.disk, *[self.jobs] * 4)
+        self.tiers = tiers = Tiers(self.host, self.disk, *[self.jobs] * 4)
         movers = [
             PageMover(tiers, Copier(own, lambda: self.meanwhile()), group)
             for group, own in enumerate(caches)
@@ -243,6 +243,17 @@ def test_a_prompt_waits_for_the_pages_it_would_overwrite_but_not_for_ever(patien
     assert bool(tiered.bench.results[groups[1], 0].finish) == (patience < 0)
     tiered.finish()
     assert tiered.ask(chat(0))[0] == (16 if patience < 0 else 96)
+
+
+def test_saves_are_urgent_only_while_a_prompt_waits():
+    tiered = Tiered(host=100)
+    tiered.bench.run(request(chat(0), 1))
+    assert tiered.jobs.pending and not tiered.tiers.throttle.is_urgent
+    tiered.bench.submit(request(chat(1), 1))
+    tiered.engine.step()
+    assert tiered.tiers.throttle.is_urgent
+    tiered.finish()
+    assert not tiered.tiers.throttle.is_urgent
 
 
 def test_a_page_that_is_reused_while_it_is_being_saved_is_not_kept(monkeypatch):
