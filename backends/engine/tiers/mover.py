@@ -21,8 +21,8 @@ BATCH_BYTES = 16 << 20
 # One thread copies memory at a fraction of the bus's rate. Half the cores are left to the steps.
 THREADS = min(max((os.cpu_count() or 1) // 2, 2), 8)
 _LEAST_SEGMENTS = 16  # in a full tier, so that an eviction takes only a small part of it
-# A save is waited for this long, and for as long again as its bytes would take at this rate. So a
-# host that cannot keep up with the prompts costs some caching, and does not slow them for good.
+# A save is waited for this long, plus what the queue up to it would take at this rate. So a host
+# that cannot keep up with the prompts costs some caching, and does not slow them for good.
 _PATIENCE_SECONDS, _SLOWEST_RATE = 1, 256 << 20
 
 T = TypeVar("T")
@@ -126,13 +126,13 @@ class PageMover:
         host, saves = self.tiers.host, dict[int, Save]()
         assert host
         self.keep([each.digest for each in pages])
-        fence, deadline = self._copier.fence(), time.monotonic() + _PATIENCE_SECONDS
+        fence, throttle = self._copier.fence(), self.tiers.throttle
         for batch in self._batches_for(host, pages):
             batch.reverse()  # a text leaves from its end, and is wanted from its start
             size = len(batch) * self._copier.page_bytes
-            deadline += size / _SLOWEST_RATE
-            store = partial(self._store, host, batch, reuses, fence)
-            save = Save(self.tiers.savers.submit(self.tiers.throttle.paced(store, size)), deadline)
+            store = throttle.paced(partial(self._store, host, batch, reuses, fence), size)
+            deadline = time.monotonic() + _PATIENCE_SECONDS + throttle.backlog / _SLOWEST_RATE
+            save = Save(self.tiers.savers.submit(store), deadline)
             saves.update(dict.fromkeys((each.page for each in batch), save))
         return saves
 

@@ -13,8 +13,13 @@ class Throttle:
 
     def __init__(self) -> None:
         self.is_urgent = False
-        self._queued = 0  # the bytes of all saves so far
+        self._queued = self._begun = 0  # the bytes of all such saves so far
         self._one_at_a_time = Lock()
+
+    @property
+    def backlog(self) -> int:
+        """The bytes of the saves that no thread has taken yet."""
+        return self._queued - self._begun
 
     def paced(self, save: Callable[[], None], size: int) -> Callable[[], None]:
         """Wraps a save of `size` bytes, which its caller then queues. Call it from one thread."""
@@ -22,8 +27,9 @@ class Throttle:
         place = self._queued
 
         def run() -> None:
-            is_behind = self._queued - place > _MOST_BACKLOG
-            with nullcontext() if self.is_urgent or is_behind else self._one_at_a_time:
+            self._begun = place  # threads take them in order
+            hurries = self.is_urgent or self.backlog > _MOST_BACKLOG
+            with nullcontext() if hurries else self._one_at_a_time:
                 save()
 
         return run

@@ -5,6 +5,7 @@ import random
 from concurrent.futures import Executor, Future
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from backends.engine.scheduling.sliding_window import held_pages
 from backends.engine.tiers import mover
 from backends.engine.tiers.disk import DiskTier
 from backends.engine.tiers.host import HostTier
-from backends.engine.tiers.mover import PageMover, Tiers
+from backends.engine.tiers.mover import Outgoing, PageMover, Tiers
 from backends.exl2.executor.page_copier import TensorCopier
 from common.protocol.loading import Speculation
 from tests.backends.engine.harness import Bench, ScriptedRunner
@@ -243,6 +244,24 @@ def test_a_prompt_waits_for_the_pages_it_would_overwrite_but_not_for_ever(patien
     assert bool(tiered.bench.results[groups[1], 0].finish) == (patience < 0)
     tiered.finish()
     assert tiered.ask(chat(0))[0] == (16 if patience < 0 else 96)
+
+
+def test_a_small_save_is_given_the_time_of_those_queued_before_it(monkeypatch):
+    monkeypatch.setattr(mover, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(mover, "_SLOWEST_RATE", PAGE_BYTES)
+    monkeypatch.setattr(mover, "time", SimpleNamespace(monotonic=lambda: 0))
+    jobs = Jobs()
+    own = PageMover(Tiers(HostTier(1 << 20), savers=jobs), TensorCopier([Slots().tensor]))
+
+    def deadline_of(*pages):
+        saves = own.save([Outgoing(page, bytes([page]), 0) for page in pages], [0] * 100)
+        return saves[pages[-1]].deadline
+
+    assert deadline_of(*range(50)) == 51
+    assert deadline_of(50) == 52
+    while jobs.pending:
+        jobs.run()
+    assert deadline_of(51) == 2
 
 
 def test_saves_are_urgent_only_while_a_prompt_waits():
