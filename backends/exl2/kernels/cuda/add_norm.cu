@@ -40,7 +40,8 @@ INLINE void normalise(Share& share, const Share& weights, float eps) {
 KERNEL(THREADS) add_norm(float* residual, const u16* update, const float* update_weight, float update_eps,
                          float update_scale, float stream_scale, const float* weight, const float* bias,
                          float eps, const int4* places, u16* out) {
-  begin_overlap();
+  // The next product's blocks would slow several rows' norms by more than their early start saves.
+  if (gridDim.x == 1) begin_overlap();
   const size_t row = (size_t)blockIdx.x * WIDTH;
   Share weights, update_weights, biases, values, updates;
   load(weights, weight);
@@ -52,7 +53,7 @@ KERNEL(THREADS) add_norm(float* residual, const u16* update, const float* update
     const int i = min(quad_at(turn), QUADS - 1);
     targets[turn] = places ? places[i] : int4{4 * i, 4 * i + 1, 4 * i + 2, 4 * i + 3};
   }
-  wait_for_input();
+  begin_overlap_after_input();
 
   load(values, residual + row);
 #pragma unroll

@@ -98,8 +98,8 @@ INLINE float with_sink(float weight, const float* sinks, int head, float largest
 // Rows `begin` to `end` of a mixture's input go to one expert. A tile that is not needed is empty.
 struct ExpertTile { int expert, begin, end; };
 
-// For the kernel that follows route.cu. No later one starts before the routes are written, so the
-// products can look up their experts, and fetch those weights, while they wait for their inputs.
+// Holds later kernels back until those before this one have ended. The kernel that follows route.cu
+// does that, so later ones may read the routes while they wait for their inputs.
 INLINE void begin_overlap_after_input() {
   wait_for_input();
   begin_overlap();

@@ -134,10 +134,11 @@ INLINE void sync_team(int team, int threads) {
   asm volatile("barrier.sync %0, %1;" :: "r"(team + 1), "r"(threads) : "memory");
 }
 
-// For weights, which are read once and would only push activations out of the L1 cache.
+// For weights, which are read once and would only push activations out of the L1 cache. A
+// read-only load (ld.global.nc) would do that too, but the compiler moves it past `wait_for_input`.
 INLINE uint4 load_once(const uint4* address) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(address));
   return v;
 }

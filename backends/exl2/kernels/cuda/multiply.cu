@@ -27,6 +27,7 @@ INLINE void multiply_segment(Sums& sums, Cursor& at, const Packed& matrix, const
     const Slab<BITS> weights(at.strip, offset, at.slab, lane);
     const uint4* rows = x + (u32)first_row(at.slab, matrix.rows) / 8;
     const int ahead = min(BYTES, matrix.strip_bytes - (int)offset - lookahead);
+    wait_for_input();  // this late, so that the first slab arrives meanwhile. It is then free
     if (ahead > 0) warp_prefetch(at.strip + offset + lookahead, ahead);
 #pragma unroll
     for (int unit = 0; unit < 4; unit++) {
@@ -92,7 +93,6 @@ multiply(const __grid_constant__ Product given, const uint4* x, void* y, int tok
   for (int t = 0; t < TOKEN_TILES; t++)
     own[t] = min(first_token + t * 8 + lane / 4, tokens - 1) * (matrix.rows / 8) + lane % 4;
   Sums sums = {};
-  wait_for_input();
   multiply_segment<0>(sums, at, matrix, x, own, lane, shares, product.lookahead);
   multiply_segment<1>(sums, at, matrix, x, own, lane, shares, product.lookahead);
   multiply_segment<2>(sums, at, matrix, x, own, lane, shares, product.lookahead);
