@@ -5,7 +5,8 @@ from typing import NamedTuple, Self
 from backends.exl2.config.architecture import Architecture
 from backends.exl2.kernels.cuda.launcher import Card
 
-MAX_SPLITS = 32
+MAX_SPLITS = 32  # of attend_rows
+CHUNK_SPLITS = 8  # of the prompts in a short step: see spans.cuh
 _MOST_SUMS = 256  # a row's dimensions whose sums fit in registers, as in both kernels
 
 

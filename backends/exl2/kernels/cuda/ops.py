@@ -10,9 +10,10 @@ from backends.exl2.config.architecture import Architecture
 from backends.exl2.kernels.batch import Batch, Prefills
 from backends.exl2.kernels.cuda import delta_rule
 from backends.exl2.kernels.cuda.adapters import adapt
-from backends.exl2.kernels.cuda.attention_tiles import MAX_SPLITS, AttentionTiles
+from backends.exl2.kernels.cuda.attention_tiles import CHUNK_SPLITS, MAX_SPLITS, AttentionTiles
 from backends.exl2.kernels.cuda.launcher import WARP, Launcher
 from backends.exl2.kernels.cuda.sampling import sampling_kernels
+from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.kernels.lora_site import LoraSite
 from backends.exl2.kernels.matrices import KernelUnavailable
 from backends.exl2.kernels.tiles import most_tiles
@@ -73,11 +74,7 @@ class CudaOps(TorchOps):
 
     def scratch(self, shape: Architecture) -> int:
         # The results of splits: once in the memory of the graphs, and once outside it.
-        floats = max(
-            AttentionTiles.of(own, self.launcher.card).most_teams * (own.value_dim + 4)
-            for own in shape.variants
-        )
-        return 2 * 4 * shape.heads * MAX_SPLITS * floats
+        return 2 * shape.heads * max(map(self._split_bytes, shape.variants))
 
     def scratch_per_token(self, shape: Architecture) -> int:
         return 0
@@ -160,7 +157,11 @@ class CudaOps(TorchOps):
         bounds = prefills.bounds if prefills else None
         self._attend_rows(queries, attention, batch, slice(0, rows), places, out, replies=bounds)
         if prefills:
-            self._attend_chunks(queries, attention, batch, prefills, out)
+            # A long step fills the card as it is. If all must sum in one order, none is split.
+            if rows > self.graph_rows or self.launcher.sums is Sums.ORDERED:
+                self._attend_chunks(queries, attention, batch, prefills, out[:, None])
+            else:
+                self._attend_in_splits(queries, attention, batch, prefills, out)
             if (rotated := attention.format.quantised) or places is not None:
                 kernel = self.launcher.kernel("place")
                 kernel((rows, 1, 1), 256, out, bounds, places, width, rotated, shared=2 * width)
@@ -187,6 +188,12 @@ class CudaOps(TorchOps):
     def _gather(self, x: Tensor, columns: Tensor, out: Tensor, gates: bool) -> None:
         kernel, pieces = self.launcher.kernel("gather", GATES=int(gates)), len(columns) // 8
         kernel((len(x), -(-pieces // 128), 1), 128, x, x.stride(0), columns, pieces, out)
+
+    def _split_bytes(self, shape: Architecture) -> int:
+        """The results of one head's splits, for a step's replies and for its prompts."""
+        teams = AttentionTiles.of(shape, self.launcher.card).most_teams
+        for_replies = teams * MAX_SPLITS * 4 * (shape.value_dim + 4)
+        return for_replies + self.graph_rows * CHUNK_SPLITS * (2 * shape.value_dim + 4)
 
     def _tiles_of(self, attention: Attention) -> AttentionTiles:
         return self._tiles[attention.kv_heads, attention.head_dim]
@@ -244,10 +251,31 @@ class CudaOps(TorchOps):
             self._splits_done,
         )
 
-    def _attend_chunks(
+    def _attend_in_splits(
         self, queries: Tensor, attention: Attention, batch: Batch, prefills: Prefills, out: Tensor
     ) -> None:
-        tokens, defines = len(queries), self._defines(attention)
+        tokens, width = out.shape
+        results = out.new_empty(tokens, CHUNK_SPLITS, width)
+        log_weights = out.new_empty(tokens, CHUNK_SPLITS, attention.heads, dtype=torch.float32)
+        self._attend_chunks(queries, attention, batch, prefills, results, log_weights)
+        self.launcher.kernel("join_splits", **self._defines(attention), SPLITS=CHUNK_SPLITS)(
+            (tokens, -(-width // 1024), 1),
+            256,
+            *(results, log_weights, prefills.bounds, batch.positions),
+            *(attention.window or _NO_WINDOW, attention.sinks, out),
+        )
+
+    def _attend_chunks(
+        self,
+        queries: Tensor,
+        attention: Attention,
+        batch: Batch,
+        prefills: Prefills,
+        results: Tensor,
+        log_weights: Tensor | None = None,
+    ) -> None:
+        tokens, splits, _ = results.shape
+        defines = self._defines(attention) | {"SPLITS": splits}
         tiles, group = self._tiles_of(attention), attention.heads // attention.kv_heads
         assert tiles.chunk is not None
         hopper = self.launcher.card.arch == 90 and not attention.format.quantised
@@ -258,8 +286,9 @@ class CudaOps(TorchOps):
             defines |= {"ROW_TILES": tiles.chunk.row_tiles, "KEYS": tiles.chunk.keys}
             kernel = self.launcher.kernel("attend_chunk", **defines)
             rows, warps, shared = 64 * tiles.chunk.row_tiles, 4, tiles.chunk.shared_bytes
+        teams = most_tiles(tokens * group, prefills.most, rows)
         kernel(
-            (attention.kv_heads, most_tiles(tokens * group, prefills.most, rows), tiles.parts),
+            (attention.kv_heads, max(teams, splits), tiles.parts),
             warps * WARP,
             queries,
             queries.stride(0),
@@ -274,6 +303,7 @@ class CudaOps(TorchOps):
             float(attention.scale),
             float(attention.cap or 0),
             attention.sinks,
-            out,
+            results,
+            log_weights,
             shared=shared,
         )
