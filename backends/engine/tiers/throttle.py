@@ -1,8 +1,8 @@
 """Paces the saves to host memory, so that they take little from the steps beside them."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from threading import Lock
+from functools import partial
+from threading import Condition
 
 _MOST_BACKLOG = 2 << 30  # bytes: what one thread saves in about a second
 
@@ -14,7 +14,10 @@ class Throttle:
     def __init__(self) -> None:
         self.is_urgent = False
         self._queued = self._begun = 0  # the bytes of all such saves so far
-        self._one_at_a_time = Lock()
+        # A ticket for each save that a thread has taken, oldest first. A plain lock would let
+        # later saves overtake the first, whose pages are the next to be reused.
+        self._taken: list[object] = []
+        self._turn = Condition()
 
     @property
     def backlog(self) -> int:
@@ -24,12 +27,21 @@ class Throttle:
     def paced(self, save: Callable[[], None], size: int) -> Callable[[], None]:
         """Wraps a save of `size` bytes, which its caller then queues. Call it from one thread."""
         self._queued += size
-        place = self._queued
+        return partial(self._run, save, size)
 
-        def run() -> None:
-            self._begun = place  # threads take them in order
-            hurries = self.is_urgent or self.backlog > _MOST_BACKLOG
-            with nullcontext() if hurries else self._one_at_a_time:
-                save()
+    def _run(self, save: Callable[[], None], size: int) -> None:
+        ticket = object()
+        with self._turn:
+            self._begun += size
+            self._taken.append(ticket)
+            self._turn.wait_for(lambda: self._taken[0] is ticket or self._hurries)
+        try:
+            save()
+        finally:
+            with self._turn:
+                self._taken.remove(ticket)
+                self._turn.notify_all()
 
-        return run
+    @property
+    def _hurries(self) -> bool:
+        return self.is_urgent or self.backlog > _MOST_BACKLOG
