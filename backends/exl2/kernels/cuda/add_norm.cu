@@ -40,7 +40,8 @@ INLINE void normalise(Share& share, const Share& weights, float eps) {
 KERNEL(THREADS) add_norm(float* residual, const u16* update, const float* update_weight, float update_eps,
                          float update_scale, float stream_scale, const float* weight, const float* bias,
                          float eps, const int4* places, u16* out) {
-  // The next product's blocks would slow several rows' norms by more than their early start saves.
+  // With several rows, the next product starts only after the wait below: its blocks would slow
+  // these by more than an earlier start saves.
   if (gridDim.x == 1) begin_overlap();
   const size_t row = (size_t)blockIdx.x * WIDTH;
   Share weights, update_weights, biases, values, updates;

@@ -39,7 +39,7 @@ attend_chunk(const u16* queries, int query_stride, int tokens, const char* keys,
   const int* pages = all_pages + page_starts[rows.token(0)];
   const int earliest = rows.position(0), latest = rows.position(ROWS - 1);
   const Spans spans(earliest, latest, window);
-  if (spans.first + rows.share > spans.last) return;
+  if (spans.first + rows.share > spans.last) return;  // the team's first block always stays, and waits
 
   // Slots beyond the newest token hold anything, NaN included, so they are never read.
   int slots[KEYS / 16];

@@ -21,7 +21,7 @@ attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys,
   const int* pages = all_pages + page_starts[rows.token(0)];
   const int earliest = rows.position(0), latest = rows.position(ROWS - 1);
   const Spans spans(earliest, latest, window);
-  if (spans.first + rows.share > spans.last) return;
+  if (spans.first + rows.share > spans.last) return;  // the team's first block always stays, and waits
 
   // Sixteen threads copy a vector, so a thread takes the same place in every page. Slots beyond
   // the newest token hold anything, NaN included, so they are never read.
@@ -37,7 +37,9 @@ attend_hopper(const u16* queries, int query_stride, int tokens, const u16* keys,
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++) copy_async(run + i * 16 * 64, cache + (size_t)slots[i] * (KV_HEADS * HEAD_DIM));
   };
-  // After a barrier: the values of the run that starts at `first`, and the keys of the next.
+  // After a barrier: the values of the run that starts at `first`, and the keys of the next. A span
+  // has an even number of runs, so the two buffers still alternate where a split skips spans.
+  static_assert(SPAN % (2 * KEYS) == 0);
   const auto fetch_for = [&](int first) {
     const int buffer = first / KEYS % 2, next = run_after(first, KEYS);
     if (first <= latest) fetch(shared_values + buffer * RUN, values);

@@ -6,7 +6,8 @@ KERNEL(256) combine(const u32* results, int width, int per_token, const float* s
   begin_overlap();
   const int token = blockIdx.x, pairs = width / 2;
   const int pair = min(blockIdx.y * blockDim.x + threadIdx.x, pairs - 1);  // spare threads repeat the last
-  // Each lane looks up one choice. The routes are there already: see `begin_overlap_after_input`.
+  // Each lane looks up one of a token's choices, of at most 32. The routes are there
+  // already: see `begin_overlap_after_input`.
   const int choice = token * per_token + min(threadIdx.x % 32, per_token - 1), own_row = __ldcg(rows + choice);
   const float own_share = __ldcg(shares + choice);
   wait_for_input();

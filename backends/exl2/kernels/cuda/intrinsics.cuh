@@ -134,8 +134,8 @@ INLINE void sync_team(int team, int threads) {
   asm volatile("barrier.sync %0, %1;" :: "r"(team + 1), "r"(threads) : "memory");
 }
 
-// For weights, which are read once and would only push activations out of the L1 cache. A
-// read-only load (ld.global.nc) would do that too, but the compiler moves it past `wait_for_input`.
+// For weights, which are read once and would only push activations out of the L1 cache. It is
+// not a read-only load (ld.global.nc), which the compiler would move past `wait_for_input`.
 INLINE uint4 load_once(const uint4* address) {
   uint4 v;
   asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
@@ -166,9 +166,10 @@ INLINE void warp_prefetch(const void* address, u32 bytes) {
 }
 
 // On Hopper, a kernel starts while those before it still run, and can fetch its weights
-// meanwhile. Every block calls begin_overlap first. Until wait_for_input, it must write nothing
+// meanwhile. A block calls begin_overlap first. Until wait_for_input, it must write nothing
 // and read nothing that a kernel wrote in this step; and at least one block must wait, because
-// the next kernel waits for this one alone. The one exception is begin_overlap_after_input.
+// the next kernel waits for this one alone. A kernel that calls it only after the wait, or never,
+// holds later ones back, which may then read some results early: see begin_overlap_after_input.
 INLINE void begin_overlap() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

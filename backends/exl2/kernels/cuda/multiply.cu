@@ -27,7 +27,9 @@ INLINE void multiply_segment(Sums& sums, Cursor& at, const Packed& matrix, const
     const Slab<BITS> weights(at.strip, offset, at.slab, lane);
     const uint4* rows = x + (u32)first_row(at.slab, matrix.rows) / 8;
     const int ahead = min(BYTES, matrix.strip_bytes - (int)offset - lookahead);
-    wait_for_input();  // this late, so that the first slab arrives meanwhile. It is then free
+    // The first slab arrives during this wait, and later waits cost nothing. A warp without slabs
+    // never waits: the barrier in `write_results` keeps it from writing early.
+    wait_for_input();
     if (ahead > 0) warp_prefetch(at.strip + offset + lookahead, ahead);
 #pragma unroll
     for (int unit = 0; unit < 4; unit++) {

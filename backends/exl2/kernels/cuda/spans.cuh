@@ -11,7 +11,7 @@ constexpr int SPAN = 1024;  // keys
 // The keys that the tokens from position `earliest` to `latest` see.
 struct Spans {
   int oldest;       // of the keys
-  int first, last;  // of the spans with which a split begins
+  int first, last;  // each span from `first` to `last` begins another split
 
   INLINE Spans(int earliest, int latest, int window)
       : oldest(max(earliest + 1 - window, 0)), first(oldest / SPAN), last(min(latest / SPAN, first + SPLITS - 1)) {}
