@@ -46,7 +46,7 @@ def compare(launcher, heads, rank, bits, ranges):
 @pytest.mark.parametrize("launcher", LAUNCHERS[1:], indirect=True)
 @pytest.mark.parametrize(("heads", "rank", "bits"), [(10, 512, 16), (3, 256, 4)])
 def test_it_matches_for_replies_and_a_prompt(launcher, heads, rank, bits):
-    compare(launcher, heads, rank, bits, [(0, 1), (270, 271), (55, 73)])
+    compare(launcher, heads, rank, bits, [(0, 1), (270, 271), (55, 73), (1022, 1026)])
 
 
 @pytest.mark.gpu
