@@ -157,8 +157,7 @@ class CudaOps(TorchOps):
         bounds = prefills.bounds if prefills else None
         self._attend_rows(queries, attention, batch, slice(0, rows), places, out, replies=bounds)
         if prefills:
-            # A long step fills the card as it is. If all must sum in one order, none is split.
-            if rows > self.graph_rows or self.launcher.sums is Sums.ORDERED:
+            if rows > self._most_split_rows:
                 self._attend_chunks(queries, attention, batch, prefills, out[:, None])
             else:
                 self._attend_in_splits(queries, attention, batch, prefills, out)
@@ -189,11 +188,17 @@ class CudaOps(TorchOps):
         kernel, pieces = self.launcher.kernel("gather", GATES=int(gates)), len(columns) // 8
         kernel((len(x), -(-pieces // 128), 1), 128, x, x.stride(0), columns, pieces, out)
 
+    @property
+    def _most_split_rows(self) -> int:
+        """Of a step whose prompts are split over their keys. A longer one fills the card as it is,
+        and if steps of all lengths must sum in one order, none can be split."""
+        return 0 if self.launcher.sums is Sums.ORDERED else self.graph_rows
+
     def _split_bytes(self, shape: Architecture) -> int:
         """The results of one head's splits, for a step's replies and for its prompts."""
         teams = AttentionTiles.of(shape, self.launcher.card).most_teams
         for_replies = teams * MAX_SPLITS * 4 * (shape.value_dim + 4)
-        return for_replies + self.graph_rows * CHUNK_SPLITS * (2 * shape.value_dim + 4)
+        return for_replies + self._most_split_rows * CHUNK_SPLITS * (2 * shape.value_dim + 4)
 
     def _tiles_of(self, attention: Attention) -> AttentionTiles:
         return self._tiles[attention.kv_heads, attention.head_dim]

@@ -72,3 +72,11 @@ def test_a_step_that_is_not_split_matches(launcher, heads, monkeypatch):
 def test_splits_match_at_full_size(gpu_launcher, heads, window):
     compare_attention(gpu_launcher, heads, [(30000, 30050)], window)
     compare_attention(gpu_launcher, heads, [(50, 51), (17300, 17500), (4080, 4096)], window)
+
+
+def test_memory_is_planned_for_the_splits_only_where_there_are_any(emulated_turing, monkeypatch):
+    ops = CudaOps(emulated_turing, shape := shape_of(heads=32, kv_heads=8, head_dim=128))
+    with_splits = ops.scratch(shape)
+    monkeypatch.setattr(emulated_turing, "sums", Sums.ORDERED)
+    results_and_logarithms = 256 * 8 * 32 * (128 * 2 + 4)  # for the longest such step
+    assert with_splits - ops.scratch(shape) == 2 * results_and_logarithms
