@@ -1,4 +1,3 @@
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from threading import Barrier, BrokenBarrierError
@@ -6,6 +5,7 @@ from threading import Barrier, BrokenBarrierError
 import pytest
 
 from backends.engine.tiers.throttle import Throttle
+from tests.server import wait_until
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -24,11 +24,6 @@ def test_saves_overlap_only_if_they_are_urgent_or_behind(is_urgent, backlog, ove
     assert errors == {type(None) if overlap else BrokenBarrierError}
 
 
-def wait_until_taken(throttle):
-    while throttle.backlog:
-        time.sleep(0.001)
-
-
 def test_no_save_is_overtaken_while_it_waits_for_its_turn():
     throttle, order = Throttle(), []
 
@@ -36,7 +31,7 @@ def test_no_save_is_overtaken_while_it_waits_for_its_turn():
         assert order == [*range(number)]
         order.append(number)
         other_thread.submit(throttle.paced(partial(order.append, number + 1), MIB))
-        wait_until_taken(throttle)
+        wait_until(lambda: not throttle.backlog)
 
     # A lock would often go back to this thread, which is awake already.
     with ThreadPoolExecutor(1) as other_thread:
@@ -50,7 +45,7 @@ def test_saves_that_wait_already_overlap_once_they_are_urgent():
 
     def become_urgent():
         waiting.extend(threads.submit(throttle.paced(both_running.wait, MIB)) for _ in range(2))
-        wait_until_taken(throttle)
+        wait_until(lambda: not throttle.backlog)
         throttle.is_urgent = True
 
     with ThreadPoolExecutor(2) as threads:

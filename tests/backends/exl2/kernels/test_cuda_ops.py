@@ -133,6 +133,17 @@ def test_attention_matches_over_many_runs_of_keys(launcher, window, cap):
     compare_attention(launcher, HEADS[0], [(490, 530)], window, False, capped)
 
 
+def by_position(ops, attention, queries, chunks, places=None, padding=0, most_prefills=None):
+    """The results of one step, for chunks of the text that has these `queries`."""
+    rows = sum(chunk.size for chunk in chunks)
+    packed, spans = pack(chunks, rows + padding, spare_page=0)
+    packed = torch.from_numpy(packed).to(ops.device)
+    batch = Batch.unpack(packed, rows + padding, spans, most_prefills=most_prefills)
+    results = ops.attend(queries[batch.positions], attention, batch, places)
+    assert results.isfinite().all()
+    return dict(zip(batch.positions[:rows].tolist(), results[:rows].tolist(), strict=True))
+
+
 @pytest.mark.parametrize(("heads", "window"), [(HEADS[0], None), (HEADS[1], 45)], ids=str)
 def test_a_tokens_attention_has_the_same_bits_in_any_step(launcher, heads, window):
     query_heads, kv_heads, head_dim = heads
@@ -147,18 +158,12 @@ def test_a_tokens_attention_has_the_same_bits_in_any_step(launcher, heads, windo
         """The results by position, for a prompt of 140 tokens and its reply."""
         chunks = [chunk_of([0] * 160, *own, range(10)) for own in ranges]
         chunks = [chunk._replace(in_prompt=chunk.start < 140) for chunk in chunks]
-        rows = sum(chunk.size for chunk in chunks)
-        packed, spans = pack(chunks, rows + padding, spare_page=0)
-        packed = torch.from_numpy(packed).to(ops.device)
-        batch = Batch.unpack(packed, rows + padding, spans, most_prefills=most_prefills)
-        results = ops.attend(queries[batch.positions], attention, batch, places)
-        assert results.isfinite().all()
-        return dict(zip(batch.positions[:rows].tolist(), results, strict=False))
+        return by_position(ops, attention, queries, chunks, places, padding, most_prefills)
 
     apart = attend((100, 140)) | attend((140, 156), most_prefills=0)
     replies = [(start, start + 1) for start in range(140, 156)]
     together = attend(*replies, (139, 140), (100, 130), (130, 139), padding=5, most_prefills=16)
-    assert all(torch.equal(together[position], own) for position, own in apart.items())
+    assert all(together[position] == own for position, own in apart.items())
 
 
 def test_attention_matches_with_mrope_and_two_way_images(launcher):

@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from backends.engine.scheduling.pages import PAGE_SIZE
-from backends.exl2.kernels.batch import Batch, pack
 from backends.exl2.kernels.cuda.ops import CudaOps
 from backends.exl2.kernels.cuda.sums import Sums
 from backends.exl2.spec.cache import CacheFormat
 from backends.exl2.spec.parameters import Attention, Rotation
 from tests.backends.exl2.factories import chunk_of, shape_of
-from tests.backends.exl2.kernels.test_cuda_ops import compare_attention
+from tests.backends.exl2.kernels.test_cuda_ops import by_position, compare_attention
 from tests.backends.exl2.kernels.test_cuda_wide_heads_and_sinks import with_sinks
 
 
@@ -23,13 +22,8 @@ def attention_on_history(launcher, length, window=None):
 
     def attend(*ranges, most_prefills=None):
         chunks = [chunk_of([0] * length, *own, range(pages)) for own in ranges]
-        rows = sum(chunk.size for chunk in chunks)
-        packed, spans = pack([chunk._replace(in_prompt=True) for chunk in chunks], rows, 0)
-        packed = torch.from_numpy(packed).to(ops.device)
-        batch = Batch.unpack(packed, rows, spans, most_prefills=most_prefills)
-        results = ops.attend(queries[batch.positions], attention, batch, None)
-        assert results.isfinite().all()
-        return dict(zip(batch.positions.tolist(), results.tolist(), strict=True))
+        chunks = [chunk._replace(in_prompt=True) for chunk in chunks]
+        return by_position(ops, attention, queries, chunks, most_prefills=most_prefills)
 
     return attend
 
